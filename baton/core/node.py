@@ -179,13 +179,14 @@ class PrefillHeadroom:
 
 @dataclass(frozen=True, slots=True)
 class StoreStatus:
-    """What one node has done with the store. All but the first count up from its start."""
+    """What one node has done with the store. All but the first and the last count up."""
 
     pending_blocks: int = 0  # that wait to be written, or are being written
     written_blocks: int = 0
     dropped_blocks: int = 0  # that it gave up writing
     damaged_entries: int = 0
     errors: int = 0  # calls that failed or ran out of time
+    loading_tokens: int = 0  # of the node's backlog, which it reads and so need not compute
 
 
 @dataclass(frozen=True, slots=True)

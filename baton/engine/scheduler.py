@@ -422,14 +422,16 @@ class Scheduler:
 
         Blocks are cached before their step is done, and within a step a NaN spreads to earlier
         tokens too, as 0 * NaN. So a sequence that shares a block with a failed one may be sound,
-        and is worth another attempt.
+        and is worth another attempt. So is one with KV from the store, whose writer may have ended
+        before the NaN showed.
         """
         shares_with_failed = self.kv_cache.discard(sequence)
         if sequence.released:
             return []
         self.release(sequence)
         self._non_finite_sequences += 1
-        return [SequenceFailed(sequence, _NON_FINITE, not shares_with_failed, is_non_finite=True)]
+        may_be_sound = shares_with_failed or sequence.sources.hits(len(sequence.token_ids)).store
+        return [SequenceFailed(sequence, _NON_FINITE, not may_be_sound, is_non_finite=True)]
 
 
 def _next_positions(step: Step, sequences: tuple[Sequence, ...]) -> Iterator[tuple[Sequence, int]]:

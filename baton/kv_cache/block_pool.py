@@ -157,6 +157,12 @@ class BlockPool:
         self.release(list(blocks))
         return hashes
 
+    def discard_hashes(self, hashes: Collection[bytes]) -> None:
+        """Discards the blocks that have these hashes. The journal also gets those evicted."""
+        if self.journal:
+            self.journal.discarded += (each for each in hashes if each not in self.by_hash)
+        self.discard({self.by_hash[each] for each in hashes if each in self.by_hash})
+
     def clear_cache(self) -> None:
         """Forgets every hash, and frees the cached blocks."""
         for block in self._cached:

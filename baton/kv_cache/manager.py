@@ -263,7 +263,7 @@ class KVCacheManager:
                 passed += self._prefix_cache.keys_of_state(block_hash)
         was_discarded = not pool.discarded.isdisjoint(blocks)
         keys = pool.discard(blocks)
-        pool.discard({pool.by_hash[key] for key in passed if key in pool.by_hash})
+        pool.discard_hashes(passed)
         for tier in self._tiers:
             tier.discard(keys + passed)
         return was_discarded

@@ -65,6 +65,7 @@ def _placement_fields(status: NodeStatus) -> tuple[object, ...]:
         status.running,
         status.waiting,
         status.backlog_tokens,
+        status.store and status.store.loading_tokens,
         status.free_capacity.sequences,
         status.blocks.quarantined,
         status.queued_in_routers,

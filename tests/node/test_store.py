@@ -185,3 +185,82 @@ def test_the_blocks_of_a_request_that_computed_nan_leave_the_store():
     cluster.settle()
     assert poisoned.error.status == 500
     assert not cluster.entries
+
+
+def test_nan_that_an_aborted_request_left_in_the_store_fails_no_other_request():
+    class ReadsNaN(SpreadingRunner):
+        """Every block that it has not computed itself is spoiled."""
+
+        def __init__(self):
+            super().__init__()
+            self._spoiled = {(block, slot) for block in range(120) for slot in range(4)}
+
+    cluster = start(filled())
+    cluster.nodes[NODE].runner = ReadsNaN()
+    sequence = run(cluster, request(30, 2))
+    assert len(sequence.record.attempts) == 2
+    cluster.assert_idle()
+
+
+def test_nan_leaves_the_store_although_the_pool_has_evicted_its_blocks():
+    cluster = start(layout=LAYOUTS["only-windows"], blocks=8, budget=4)
+    runner = cluster.nodes[NODE].runner
+    sound = runner.run
+
+    def fail_at_the_end(step):
+        failed = frozenset(index for index, span in enumerate(step.spans) if span.samples)
+        return sound(step)._replace(non_finite=failed)
+
+    runner.run = fail_at_the_end
+    poisoned = cluster.submit(request(45, 1))
+    serve_the_store_first(cluster)
+    assert poisoned.error.status == 500
+    assert cluster.store_status(NODE).written_blocks
+    assert not cluster.entries
+
+
+def serve_the_store_first(cluster, until=lambda: False):
+    """Runs the cluster with a store that is faster than a step, and with no tick."""
+    while not until() and (moves := cluster.next_events()):
+        move, argument = max(moves, key=lambda each: each[0] == cluster.use_store)
+        move(argument)
+
+
+def test_a_full_node_writes_an_answer_as_it_grows_since_the_next_request_may_evict_it():
+    cluster = start(names="prefill-0 decode-0", blocks=64, budget=32)
+    running = cluster.submit(request([1] * 132, 28))
+    serve_the_store_first(cluster, until=lambda: len(running.tokens) >= 22)
+    assert not running.finish_reason
+    assert len(cluster.entries) / 2 >= (132 + 20) // 4
+
+
+@pytest.mark.parametrize("op", [StoreOp.FIND, StoreOp.READ, None])
+def test_no_load_around_a_reset_brings_the_old_entries_back(op):
+    cluster = start(filled())
+    if op:
+        sequence = cluster.submit(request(30, 2))
+        cluster.settle(until=has_call(cluster, op))
+    cluster.hung.add(NODE)
+    send(cluster, Command(1, CommandType.RESET_CACHE))
+    cluster.settle()
+    if not op:
+        sequence = cluster.submit(request(30, 2))
+        cluster.settle()
+    assert answer(sequence) == expected(request(30, 2))
+    assert not sequence.hits.store
+    cluster.hung.clear()
+    cluster.settle()
+    cluster.assert_idle()
+
+
+def test_the_router_hears_of_the_tokens_that_a_node_is_reading():
+    cluster = start(filled())
+    [view] = cluster.dispatcher.nodes.values()
+    cluster.submit(request(40, 2))
+    cluster.settle(until=has_call(cluster, StoreOp.READ))
+    cluster.hung.add(NODE)
+    cluster.settle()
+    assert view.status.store.loading_tokens == 28
+    cluster.hung.clear()
+    cluster.settle()
+    assert view.status.store.loading_tokens == 0

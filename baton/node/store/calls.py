@@ -9,12 +9,14 @@ from baton.core.kv_store import StoreCommand, StoreCopied, StoreOp, StoreReply
 from baton.node.event_bus import Effects, EventBus
 
 OnReply = Callable[[StoreReply], Effects | None]
+_DELETIONS = (StoreOp.CLEAR, StoreOp.REMOVE)
 
 
 @dataclass
 class _Call:
     """A command that some rank has yet to answer."""
 
+    op: StoreOp
     on_reply: OnReply
     on_copied: Callable[[], None]
     num_copied: int = 0
@@ -26,6 +28,7 @@ class StoreCalls:
 
     def __init__(self, num_ranks: int) -> None:
         self.damaged_entries = self.errors = 0
+        self.deletions_in_flight = 0
         self._num_ranks = num_ranks
         self._numbers = count()
         self._calls: dict[int, _Call] = {}
@@ -45,7 +48,8 @@ class StoreCalls:
     ) -> StoreCommand:
         """Returns a command, which the caller must yield."""
         command = StoreCommand(next(self._numbers), op, tuple(keys), tuple(blocks), wanted)
-        self._calls[command.number] = _Call(on_reply, on_copied)
+        self._calls[command.number] = _Call(op, on_reply, on_copied)
+        self.deletions_in_flight += op in _DELETIONS
         return command
 
     def _on_copied(self, event: StoreCopied) -> None:
@@ -59,6 +63,7 @@ class StoreCalls:
         call.replies.append(reply)
         if len(call.replies) == self._num_ranks:
             del self._calls[reply.number]
+            self.deletions_in_flight -= call.op in _DELETIONS
             merged = _merge(call.replies) if self._num_ranks > 1 else reply
             self.damaged_entries += merged.damaged_entries
             self.errors += bool(merged.error)

@@ -28,7 +28,7 @@ class StoreSource(KVSource):
     """
 
     def __init__(self, layout: KVLayout, scheduler: Scheduler, num_ranks: int) -> None:
-        self._block_bytes = layout.block_bytes()
+        self._block_size, self._block_bytes = layout.block_size, layout.block_bytes()
         self._prefix_keys = PrefixKeys(layout)
         self._pool = scheduler.kv_cache.pool
         self._calls = StoreCalls(num_ranks)
@@ -36,6 +36,7 @@ class StoreSource(KVSource):
         self.writer = StoreWriter(self._calls, scheduler, buffer_blocks)
         # The command of each load that has neither ended nor been cancelled, by the load's number.
         self._commands: dict[int, StoreCommand] = {}
+        self._loading_tokens: dict[int, int] = {}  # of each load that reads, by its number
         self._exit_wait_s: float | None = None  # the time left, once the node waits to exit
 
     def register(self, bus: EventBus) -> None:
@@ -44,7 +45,8 @@ class StoreSource(KVSource):
         bus.on_event(Tick, self._on_tick)
 
     def can_load(self, name: str, wanted: WantedPrefix) -> bool:
-        return name == STORE
+        """What is being deleted must not be loaded, since the node would then write it again."""
+        return name == STORE and not (self._calls.deletions_in_flight or self.writer.must_remove)
 
     def start(self, load: KVLoad) -> Effects:
         wanted = load.wanted
@@ -57,8 +59,7 @@ class StoreSource(KVSource):
         self.writer.offer(filter(self._pool.by_hash.__contains__, own_keys))
 
     def cancel(self, load: KVLoad) -> Effects:
-        if (command := self._commands.pop(load.number)).op is StoreOp.READ:
-            yield StoreCommand(command.number, StoreOp.CANCEL)
+        yield from self._abandon(load.number)
 
     def clear(self, router: str, call_number: int) -> Effects:
         """Empties the store of this model's entries, and then answers the router's call."""
@@ -68,6 +69,9 @@ class StoreSource(KVSource):
             yield Send(router, CallReply(call_number, error if reply.error else None))
 
         yield self._calls.new(StoreOp.CLEAR, answer)
+        for number in list(self._commands):  # or they would bring the old entries back
+            yield from self._abandon(number)
+            yield LoadDone(number)
 
     def delays_exit(self) -> bool:
         """Whether a drained node should wait for its writes, counting from the first call."""
@@ -82,7 +86,13 @@ class StoreSource(KVSource):
             dropped_blocks=self.writer.dropped_blocks,
             damaged_entries=self._calls.damaged_entries,
             errors=self._calls.errors,
+            loading_tokens=sum(self._loading_tokens.values()),
         )
+
+    def _abandon(self, load_number: int) -> Effects:
+        self._loading_tokens.pop(load_number, None)
+        if (command := self._commands.pop(load_number)).op is StoreOp.READ:
+            yield StoreCommand(command.number, StoreOp.CANCEL)
 
     def _on_found(self, load: KVLoad, reply: StoreReply) -> Effects:
         if not self._commands.pop(load.number, None):
@@ -95,12 +105,14 @@ class StoreSource(KVSource):
         self._pool.hold(blocks := load.blocks[: len(keys)])
         read = self._calls.new(StoreOp.READ, partial(self._on_read, load, keys), keys, blocks)
         self._commands[load.number] = read
+        self._loading_tokens[load.number] = (reply.end - load.wanted.start) * self._block_size
         yield read
 
     def _on_read(self, load: KVLoad, keys: list[bytes], reply: StoreReply) -> Effects:
         self._pool.release(load.blocks[: len(keys)])
         if not self._commands.pop(load.number, None):
             return
+        del self._loading_tokens[load.number]
         if count := sum(reply.done):
             yield LoadTimed(STORE, count * self._block_bytes, reply.time_s)
         loaded = [key if is_done else b"" for key, is_done in zip(keys, reply.done, strict=True)]

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Iterable
 from functools import partial
-from itertools import compress, islice
+from itertools import compress, islice, takewhile
 
 from baton.core.block_hashes import HASH_BYTES
 from baton.core.kv_store import WRITE_BUFFERS, StoreOp, StoreReply
@@ -37,7 +37,7 @@ class StoreWriter:
         self._missing: deque[bytes] = deque()  # from the store
         self._is_checking = False
         self._is_check_due = False  # although few keys wait
-        self._awaits_device = False  # a step or a swap still fills a block of the next batch
+        self._awaits_device = False  # a step or a swap still fills the next block to write
         self._writes_in_flight = 0
 
     def register(self, bus: EventBus) -> None:
@@ -48,6 +48,11 @@ class StoreWriter:
     @property
     def pending_blocks(self) -> int:
         return len(self._pending)
+
+    @property
+    def must_remove(self) -> bool:
+        """Whether the pool has discarded blocks that the store has yet to be told of."""
+        return bool(self._journal.discarded)
 
     def offer(self, keys: Iterable[bytes]) -> None:
         """Has these cached blocks stored. Those that the store has count as just used there."""
@@ -64,18 +69,29 @@ class StoreWriter:
     def advance(self) -> Effects:
         """Starts the commands that are due. Call it after the turn's steps and swaps."""
         journal = self._journal
-        if journal.discarded:  # they may hold NaN, and have been written before that showed
+        if self.must_remove:  # they may hold NaN, and have been written before that showed
             yield self._calls.new(StoreOp.REMOVE, lambda _: None, journal.discarded)
             journal.discarded.clear()
         if journal.cached:
             self.offer(journal.cached)
             journal.cached.clear()
-        if self._unchecked and not self._is_checking:
-            is_many = len(self._unchecked) >= WRITE_BUFFERS * self._batch_blocks
-            if is_many or self._is_check_due or not self._scheduler.steps_in_flight:
-                yield from self._check()
+        if self._unchecked and not self._is_checking and self._should_check():
+            yield from self._check()
         if self._missing and self._writes_in_flight < WRITE_BUFFERS and not self._awaits_device:
             yield from self._write()
+
+    def _should_check(self) -> bool:
+        """Each command costs host time, so a node that runs steps gathers keys, up to a tick.
+
+        In a pool that is half held, the next request could evict their blocks meanwhile. Steps over
+        so much KV are bound by the device, so the host has time.
+        """
+        return (
+            self._is_check_due
+            or len(self._unchecked) >= WRITE_BUFFERS * self._batch_blocks
+            or 2 * self._pool.available < self._pool.total
+            or not self._scheduler.steps_in_flight
+        )
 
     def _check(self) -> Effects:
         count = min(len(self._unchecked), _MAX_TOUCHED_KEYS)
@@ -96,14 +112,16 @@ class StoreWriter:
         # A block is cached as soon as the step or the swap that fills it has been launched.
         unsettled = self._scheduler.unsettled_hashes()
         swapping_in = self._scheduler.kv_cache.blocks_swapping_in()
+
+        def is_settled(key: bytes) -> bool:
+            return key[:HASH_BYTES] not in unsettled and pool.by_hash.get(key) not in swapping_in
+
         while missing and self._writes_in_flight < WRITE_BUFFERS:
-            batch = list(islice(missing, self._batch_blocks))
-            keys = [key for key in batch if key in pool.by_hash]
-            blocks = [pool.by_hash[key] for key in keys]
-            is_settled = unsettled.isdisjoint(key[:HASH_BYTES] for key in keys)
-            if not (is_settled and swapping_in.isdisjoint(blocks)):
+            if not (batch := list(takewhile(is_settled, islice(missing, self._batch_blocks)))):
                 self._awaits_device = True
                 return
+            keys = [key for key in batch if key in pool.by_hash]
+            blocks = [pool.by_hash[key] for key in keys]
             for _ in batch:
                 missing.popleft()
             self._drop([key for key in batch if key not in pool.by_hash])
