@@ -7,7 +7,7 @@ import signal
 import tempfile
 import time
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from itertools import pairwise
 from statistics import median
@@ -16,6 +16,7 @@ from pydantic import BaseModel
 
 from baton.core.cache_sources import CacheSource
 from baton.core.errors import BatonError
+from baton.core.kv_store import mooncake_master
 from baton.core.units import GIB
 from baton_cli.api_client import COMPLETIONS, RecordedStream
 from baton_cli.bench.harness import Report, Skipped, column, running_cluster, with_mixed_nodes
@@ -62,8 +63,8 @@ def run(config: ServeConfig, settings: SourceSettings) -> Report:
     plan = with_mixed_nodes(launcher.prepare(config), 2)
     first_tokens_ms, gaps_ms = asyncio.run(_time_two_nodes(plan, settings))
     skipped = []
-    with tempfile.TemporaryDirectory(prefix="baton-bench-") as folder:
-        timing = _time_store(with_mixed_nodes(plan), settings, config.engine.kv_store or folder)
+    with _own_store(config.engine.kv_store) as store:
+        timing = _time_store(with_mixed_nodes(plan), settings, store)
         try:
             first_tokens_ms["store"] = asyncio.run(timing)
         except BatonError as error:
@@ -112,11 +113,18 @@ async def _time_two_nodes(
     return first_tokens_ms, {"computed": replayed_ms, "moved": median(moved_ms[1:])}
 
 
+def _own_store(location: str | None) -> AbstractContextManager[str]:
+    """Uses a new folder inside a given one, whose entries the benchmark's size would evict."""
+    if location and mooncake_master(location):
+        return nullcontext(location)
+    parent = os.path.expanduser(location) if location else None
+    return tempfile.TemporaryDirectory(prefix="baton-bench-", dir=parent)
+
+
 async def _time_store(plan: LaunchPlan, settings: SourceSettings, store: str) -> float:
     sizes = _sizes(plan, settings.input_len + 1)
-    size_gib = (
-        _STORED_PROMPTS * sizes["num_gpu_blocks_override"] * plan.device_info.block_bytes / GIB
-    )
+    pool_gib = sizes["num_gpu_blocks_override"] * plan.device_info.block_bytes / GIB
+    size_gib = plan.engine.kv_store_size if mooncake_master(store) else _STORED_PROMPTS * pool_gib
     async with running_cluster(plan, kv_store=store, kv_store_size=size_gib, **sizes) as timer:
         prompts = [timer.random_prompt(settings.input_len) for _ in range(_STORED_PROMPTS)]
         for prompt in prompts:

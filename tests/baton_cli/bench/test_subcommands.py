@@ -5,6 +5,7 @@ and `sources` start clusters, for their small pools. The others time the shared 
 """
 
 import json
+import os
 import subprocess
 from contextlib import asynccontextmanager
 
@@ -150,8 +151,15 @@ def test_the_cache_bench_has_every_tier_and_skips_what_does_not_fit(bench, tiny_
 
 
 @pytest.mark.cluster_cache
-def test_the_sources_bench_times_a_peer_the_store_and_a_move(bench, tiny_model):
-    result = bench("sources", tiny_model, "--input-len", 512, "--output-len", 1024, "--runs", 1)
+def test_the_sources_bench_times_a_peer_the_store_and_a_move(bench, tiny_model, tmp_path):
+    (entry := tmp_path / "baton-kv-v1" / ("0" * 16) / "00" / f"{'0' * 64}.0-2").parent.mkdir(
+        0o700, True
+    )
+    entry.touch()
+    os.truncate(entry, 1 << 30)  # of the user's own store, and more than the benchmark's size
+    sizes = "--input-len", 512, "--output-len", 1024, "--runs", 1
+    result = bench("sources", tiny_model, *sizes, "--kv-store", tmp_path)
+    assert entry.exists()
     rows = result["rows"]
     assert [row["kv"] for row in rows] == ["computed", "peer", "store", "computed", "moved"]
     assert rows[4]["share"] == rows[4]["measured_ms"] / rows[3]["measured_ms"]
