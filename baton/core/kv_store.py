@@ -16,6 +16,7 @@ LAST_WRITES_S = 3.0  # how long a node that has drained waits for its writes, be
 # Entries outlive upgrades. Raise this whenever an entry's name would come to mean other bytes: by a
 # change to the store's format, or to how a layer lays out or computes its KV.
 FORMAT_VERSION = 1
+FORMAT_NAME = f"baton-kv-v{FORMAT_VERSION}"  # the folder, or the keys' prefix, of all entries
 HEADER_BYTES = 64  # of an entry
 
 # Blocks pass between the device and the store in staging buffers. Each rank has these:

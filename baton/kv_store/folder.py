@@ -3,6 +3,7 @@
 import os
 import re
 import secrets
+import shutil
 import struct
 import tempfile
 import time
@@ -12,15 +13,14 @@ from typing import NamedTuple
 
 from filelock import FileLock, Timeout
 
-from baton.core.kv_store import FORMAT_VERSION
+from baton.core.kv_store import FORMAT_NAME
 from baton.core.units import ceil_div
 from baton.kv_store.backend import StoreBackend
 
-ROOT_NAME = f"baton-kv-v{FORMAT_VERSION}"
 _TEMPORARY = "tmp"
 # Baton counts and deletes only regular files that have such names, in folders that have such names.
 _MODEL_NAME = re.compile("[0-9a-f]{16}")
-_SUBFOLDER_NAME = re.compile("[0-9a-f]{2}")
+_SUBFOLDER_NAME = re.compile(f"[0-9a-f]{{2}}|{_TEMPORARY}")
 _FILE_NAME = re.compile(r"[0-9a-f]{64,74}(\.\d+-\d+)+|[0-9a-f]{32}\.tmp")
 
 _USAGE = struct.Struct("<Qd")  # at least the bytes in use, and the Unix time of the last count
@@ -47,7 +47,7 @@ class FolderBackend(StoreBackend):
     """
 
     def __init__(self, folder: str, model: str, limit_bytes: int) -> None:
-        self._root = os.path.join(folder, ROOT_NAME)
+        self._root = os.path.join(folder, FORMAT_NAME)
         self._folder = os.path.join(self._root, model)
         self._limit_bytes = limit_bytes
 
@@ -155,13 +155,23 @@ class FolderBackend(StoreBackend):
 
 def make_root(folder: str) -> None:
     """Makes Baton's private subfolder. Raises `OSError` unless it is this user's, and writable."""
-    root = os.path.join(folder, ROOT_NAME)
+    root = os.path.join(folder, FORMAT_NAME)
     os.makedirs(folder, 0o700, exist_ok=True)
     _make_private(root)
     # A network file system may give this user's files another id than the process has.
     with tempfile.TemporaryFile(dir=root) as own:
         if os.fstat(own.fileno()).st_uid != os.lstat(root).st_uid:
             raise PermissionError(f"{root} belongs to another user")
+    with suppress(OSError):  # a copy may have another mode. Some file systems have no modes
+        os.chmod(root, 0o700)
+
+
+def room_bytes(folder: str) -> int:
+    """Returns about how large the store in this folder could grow before its disk is full."""
+    used_bytes = 0
+    with suppress(OSError, struct.error), open(f"{folder}/{FORMAT_NAME}/usage", "rb") as file:
+        used_bytes, _ = _USAGE.unpack(file.read())
+    return used_bytes + shutil.disk_usage(folder).free
 
 
 def _make_private(*folders: str) -> None:
@@ -219,8 +229,7 @@ def _subfolders(folder: str, pattern: re.Pattern[str]) -> list[str]:
 
 def _files(model_folder: str) -> Iterator[_File]:
     """Lists a model's files. The temporary ones come first, so that a rename cannot hide one."""
-    yield from _files_in(os.path.join(model_folder, _TEMPORARY))
-    for folder in _subfolders(model_folder, _SUBFOLDER_NAME):
+    for folder in sorted(_subfolders(model_folder, _SUBFOLDER_NAME), reverse=True):
         yield from _files_in(folder)
 
 

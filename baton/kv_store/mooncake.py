@@ -6,7 +6,9 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from baton.core.kv_store import FORMAT_VERSION
+from baton.core.addresses import is_loopback
+from baton.core.kv_store import FORMAT_NAME
+from baton.kv_store import loopback
 from baton.kv_store.backend import StoreBackend
 
 # Mooncake's error codes.
@@ -22,7 +24,7 @@ class MooncakeBackend(StoreBackend):
     def __init__(self, master: str, model: str, lent_bytes: int, own_host: str) -> None:
         """Other clients connect to `own_host` for the memory that this one lends."""
         self._master, self._lent_bytes, self._own_host = master, lent_bytes, own_host
-        self._prefix = f"baton-kv-v{FORMAT_VERSION}/{model}/"
+        self._prefix = f"{FORMAT_NAME}/{model}/"
         self._client: Any = None
         os.environ.setdefault("MC_STORE_CLIENT_SETUP_RETRIES", "1")  # the rank tries again
         if "MC_LOG_LEVEL" not in os.environ:
@@ -30,15 +32,7 @@ class MooncakeBackend(StoreBackend):
 
     def connect(self) -> None:
         if self._client is None:
-            from mooncake.store import MooncakeDistributedStore
-
-            client = MooncakeDistributedStore()
-            code = client.setup(
-                self._own_host, "P2PHANDSHAKE", self._lent_bytes, 0, "tcp", "", self._master
-            )
-            if code:
-                raise OSError(f"cannot join its master (Mooncake's error {code})")
-            self._client = client  # from here on, it connects again by itself
+            self._client = self._join()  # from here on, it connects again by itself
         self.contains(["ping"])
 
     def contains(self, names: Sequence[str]) -> list[bool]:
@@ -74,6 +68,22 @@ class MooncakeBackend(StoreBackend):
 
     def clear(self) -> None:
         _checked([self._client.remove_by_regex(f"^{self._prefix}", True)])
+
+    def _join(self) -> Any:
+        """Returns a new client. Mooncake has no setting for the address on which that listens."""
+        from mooncake.store import MooncakeDistributedStore
+
+        if stays_local := is_loopback(self._own_host):
+            loopback.check_support()
+        client = MooncakeDistributedStore()
+        code = client.setup(
+            self._own_host, "P2PHANDSHAKE", self._lent_bytes, 0, "tcp", "", self._master
+        )
+        if stays_local:
+            loopback.restrict_listeners()
+        if code:
+            raise OSError(f"cannot join its master (Mooncake's error {code})")
+        return client
 
     def _keys(self, names: Sequence[str]) -> list[str]:
         return [self._prefix + name for name in names]

@@ -6,6 +6,7 @@ import os
 import socket
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache, partial
 
 import torch
@@ -83,6 +84,16 @@ def _start_hashing(node: NodeSpec) -> Callable[[], str]:
 def _checkpoint(node: NodeSpec, digest: Callable[[], str]) -> Checkpoint:
     """Returns the checkpoint that the node first started from."""
     return Checkpoint(node.weights_digest or digest(), checkpoint_settings(node.config))
+
+
+def _name_in_store(node: NodeSpec, digest: Callable[[], str]) -> str:
+    """Returns the name of the node's entries. Random weights depend on what has drawn them."""
+    checkpoint = _checkpoint(node, digest)
+    if node.load_format is LoadFormat.DUMMY:
+        device = torch.cuda.get_device_name() if node.engine.device is Device.CUDA else "cpu"
+        drawn = f"{RANDOM_WEIGHTS} by torch {torch.__version__} on {device}"
+        checkpoint = replace(checkpoint, weights_digest=drawn)
+    return checkpoint.id(WeightsInfo())
 
 
 def _build_engine_loop(
@@ -166,7 +177,7 @@ def _load_worker(node: NodeSpec, group: TensorParallelGroup, digest: Callable[[]
     )
     worker = build_worker(config, group, digest)
     if node.engine.kv_store:
-        worker.open_store(node.engine.kv_store, _checkpoint(node, digest).id(WeightsInfo()))
+        worker.open_store(node.engine.kv_store, _name_in_store(node, digest))
     if node.weights_digest not in (None, digest()):
         log.warning(
             "the weights in %s have changed since %s first started; it takes no work until it has "

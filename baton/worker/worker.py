@@ -24,6 +24,7 @@ from baton.core.weight_updates import (
     ValidateCheckpoint,
 )
 from baton.kernels.kv_layout import KVCache
+from baton.kv_store.check import check_mooncake_host
 from baton.kv_store.protocol import StoreConfig
 from baton.layers.moe import Experts
 from baton.models import flops
@@ -119,8 +120,10 @@ class Worker:
         assert self._pool_users, "the node has just started"
         config, shard = self._config, self._shard
         size_bytes, host = config.engine.kv_store_bytes, config.endpoint.advertised_host
-        if mooncake_master(location):  # each rank lends its share
-            size_bytes //= shard.size
+        if mooncake_master(location):
+            size_bytes //= shard.size  # each rank lends its share
+            if not shard.rank:
+                check_mooncake_host(location, size_bytes, host)
         store = StoreConfig(location, size_bytes, model, self.layout, shard, host, self._on_gpu)
         self.store = StoreWorker(store)
         self.store.set_pool(self._pool_users.kv_cache)

@@ -151,7 +151,7 @@ def prepare(
     checkpoint, engine = serve_config.checkpoint, serve_config.engine
     topology = serve_config.topology
     if engine.kv_store:
-        check_location(engine.kv_store)
+        check_location(engine.kv_store, engine.kv_store_bytes)
     folder = hub.fetch_metadata(serve_config.model, checkpoint.revision)
     config = ModelConfig.with_settings(folder, checkpoint)
     if (draft := engine.speculative_config) and draft.model:

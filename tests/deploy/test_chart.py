@@ -311,6 +311,7 @@ KEDA = {"keda": {"prometheusUrl": "http://prometheus:9090", "selector": 'job="ba
         ({"kvStore": {"volume": {"emptyDir": {}}, "mooncakeMaster": "m:1"}}, "not both"),
         ({"kvStore": {"mooncakeMaster": "mooncake://m:1"}}, "mooncakeMaster"),
         ({"kvStore": {"sizeGiB": 8}}, "needs a store"),
+        ({"singleHost": True, "kvStore": {"mooncakeMaster": "m:1", "sizeGiB": 8}}, "cannot lend"),
         ({"decode": {"replicas": 0}}, "no node would generate"),
         ({"decode": {"replica": 2}}, "replica"),
         ({"decode": {"replicas": -1}}, "decode.replicas"),

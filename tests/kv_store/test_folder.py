@@ -10,9 +10,10 @@ from hashlib import sha256
 import pytest
 
 from baton.core.errors import BatonError
+from baton.core.kv_store import FORMAT_NAME
 from baton.kv_store import folder as folder_module
 from baton.kv_store.check import check_location
-from baton.kv_store.folder import ROOT_NAME, FolderBackend
+from baton.kv_store.folder import FolderBackend
 
 MODEL, OTHER_MODEL = "a" * 16, "b" * 16
 SIZE = 4096
@@ -36,7 +37,7 @@ def present(backend, numbers):
 
 
 def entry_files(folder):
-    return [path for path in folder.glob(f"{ROOT_NAME}/*/*/*") if path.is_file()]
+    return [path for path in folder.glob(f"{FORMAT_NAME}/*/*/*") if path.is_file()]
 
 
 def assert_sound(folder, limit_bytes):
@@ -110,7 +111,7 @@ def test_a_kill_at_any_line_of_a_write_leaves_a_sound_store_that_goes_on(tmp_pat
 
 @pytest.mark.parametrize("record", [None, b"", b"x" * 7, b"\xff" * 16, bytes(16)])
 def test_a_lost_or_damaged_record_of_the_usage_is_made_again(tmp_path, record):
-    backend, usage = FolderBackend(str(tmp_path), MODEL, 4 * SIZE), tmp_path / ROOT_NAME / "usage"
+    backend, usage = FolderBackend(str(tmp_path), MODEL, 4 * SIZE), tmp_path / FORMAT_NAME / "usage"
     write(backend, range(4))
     usage.unlink() if record is None else usage.write_bytes(record)
     assert write(backend, [4, 5]) == [True, True]
@@ -138,6 +139,33 @@ def test_evicting_and_clearing_delete_nothing_of_anyone_else(tmp_path):
     ours.clear()
     assert all(path.exists() for path in foreign)
     assert (present(ours, range(1, 12)), present(theirs, [50])) == ([], [50])
+
+
+def test_a_link_in_place_of_the_temporary_folder_is_not_followed_to_delete(tmp_path):
+    (scratch := tmp_path / "scratch").mkdir()
+    (foreign := scratch / f"{'0' * 32}.tmp").touch()
+    (folder := tmp_path / FORMAT_NAME / MODEL).mkdir(parents=True)
+    (folder / "tmp").symlink_to(scratch)
+    backend = FolderBackend(str(tmp_path), MODEL, 2 * SIZE)
+    for number in range(4):
+        write(backend, [number])
+    backend.clear()
+    assert list(scratch.iterdir()) == [foreign]
+
+
+def test_a_store_that_was_copied_with_another_mode_is_made_private(tmp_path):
+    (root := tmp_path / FORMAT_NAME).mkdir()
+    root.chmod(0o777)
+    tmp_path.chmod(0o755)
+    check_location(str(tmp_path), SIZE)
+    assert [stat.S_IMODE(path.stat().st_mode) for path in (root, tmp_path)] == [0o700, 0o755]
+
+
+def test_a_size_above_the_disks_room_is_warned_of(tmp_path, caplog):
+    check_location(str(tmp_path), SIZE)
+    assert not caplog.text
+    check_location(str(tmp_path), 2 * shutil.disk_usage(tmp_path).total)
+    assert "the store will fill it" in caplog.text
 
 
 def test_all_that_it_makes_is_private_whatever_the_umask(tmp_path):
@@ -177,12 +205,12 @@ def test_a_write_that_the_disk_refuses_leaves_no_file(tmp_path):
 def test_a_path_that_cannot_be_a_folder_is_refused_at_the_start(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(BatonError, match=r"cannot write to --kv-store .*file.*give a folder"):
-        check_location(str(tmp_path / "file"))
+        check_location(str(tmp_path / "file"), SIZE)
 
 
 @pytest.mark.skipif(os.getuid(), reason="only root can give a folder away")
 def test_a_store_that_another_user_owns_is_refused(tmp_path):
-    (tmp_path / ROOT_NAME).mkdir()
-    os.chown(tmp_path / ROOT_NAME, 12345, 12345)
+    (tmp_path / FORMAT_NAME).mkdir()
+    os.chown(tmp_path / FORMAT_NAME, 12345, 12345)
     with pytest.raises(BatonError, match="belongs to another user"):
-        check_location(str(tmp_path))
+        check_location(str(tmp_path), SIZE)

@@ -2,6 +2,8 @@
 
 import os
 import signal
+import socket
+import subprocess
 from hashlib import sha256
 from itertools import chain, count
 from queue import SimpleQueue
@@ -118,13 +120,11 @@ class Driven:
     BLOCKS = 300
     KEYS = prefix(LAYOUTS["full"], BLOCKS).hashes
 
-    def __init__(self, location, device="cpu", size_bytes=1 << 30):
+    def __init__(self, location, device="cpu", size_bytes=1 << 30, host="127.0.0.1"):
         layout, on_gpu = LAYOUTS["full"], device == "cuda"
         self.pool = random_pool(layout, blocks=2 * self.BLOCKS, device=device)
         self._others = set(psutil.Process().children())
-        config = StoreConfig(
-            str(location), size_bytes, MODEL, layout, UNSHARDED, "127.0.0.1", on_gpu
-        )
+        config = StoreConfig(str(location), size_bytes, MODEL, layout, UNSHARDED, host, on_gpu)
         self.worker, self._events, self._numbers = StoreWorker(config), SimpleQueue(), count()
         self.worker.set_pool(self.pool)
 
@@ -235,3 +235,25 @@ def test_a_rank_lends_mooncake_memory_and_outlives_its_master():
         mooncake.start_master()
         eventually(lambda: all(rank.call(StoreOp.WRITE, range(100)).done))
         rank.assert_reads_back(rank.pool, lost=range(100, rank.BLOCKS))
+
+
+@pytest.mark.cluster_cache
+@pytest.mark.parametrize(("host", "is_open"), [("127.0.0.1", False), ("192.0.2.1", True)])
+def test_mooncakes_listeners_are_open_beyond_loopback_only_if_the_node_is(host, is_open):
+    def accepts(*address):
+        with socket.socket() as connection:
+            return connection.connect_ex(address) == 0
+
+    with Mooncake() as mooncake:
+        if not mooncake.is_isolated:
+            pytest.skip("it needs root, to add an interface in a network namespace")
+        commands = "link add near type veth\naddr add 192.0.2.1/24 dev near\nlink set near up"
+        subprocess.run(["ip", "-batch", "-"], input=commands, text=True, check=True)
+        with Driven(mooncake.url, size_bytes=64 << 20, host=host) as rank:
+            sockets = rank.process.net_connections()
+            ports = {each.laddr.port for each in sockets if each.status == psutil.CONN_LISTEN}
+            assert {accepts("192.0.2.1", port) for port in ports} == {is_open}
+            assert {accepts("127.0.0.1", port) for port in ports} == {True}
+            rank.write_all()
+            with Driven(mooncake.url, size_bytes=0) as reader:
+                reader.assert_reads_back(rank.pool)

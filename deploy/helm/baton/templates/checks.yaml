@@ -44,6 +44,9 @@
 {{- if and .volume .mooncakeMaster }}
   {{- fail "set kvStore.volume or kvStore.mooncakeMaster, not both" }}
 {{- end }}
+{{- if and .sizeGiB .mooncakeMaster $.Values.singleHost }}
+  {{- fail "singleHost nodes listen on loopback, and cannot lend Mooncake memory; drop kvStore.sizeGiB" }}
+{{- end }}
 {{- if and .sizeGiB (not (or .volume .mooncakeMaster)) }}
   {{- fail "kvStore.sizeGiB needs a store; set kvStore.volume or kvStore.mooncakeMaster" }}
 {{- end }}
