@@ -45,7 +45,8 @@ def run(server: ServerSettings, settings: ConversationSettings) -> Report:
     prompt_tokens, from_prompts, from_answers, cached_tokens = map(sum, counts)
     share = cached_tokens / max(from_prompts + from_answers, 1)
     tokens = prompt_tokens + len(turns) * settings.output_len
-    computed_share = (tokens - cached_tokens) / (tokens - from_prompts - from_answers)
+    computed_tokens = tokens - cached_tokens - len(turns)  # an answer's last token is only sampled
+    computed_share = computed_tokens / (tokens - from_prompts - from_answers)
     totals = prompt_tokens, from_prompts, from_answers, cached_tokens
     row = _Row(*totals, share, computed_share, 1e3 * median(times_s))
     title = f"{settings.conversations} conversations of {settings.turns} turns, on {server.url}"

@@ -32,6 +32,7 @@ class _PolicyResult:
     share_of_lru: float | None = column("Of the LRU's", "{:.3f}")  # None if the LRU has no hits
     ttft_p50_ms: float = column("First token, p50", "{:,.0f} ms")
     ttft_p99_ms: float = column("p99", "{:,.0f} ms")
+    tpot_p50_ms: float = column("Per token, p50", "{:,.1f} ms")
     failed: int = column("Failed", "{:,}")
 
 
@@ -54,17 +55,13 @@ def run(settings: PlacementSettings) -> Report:
     roles = {NodeRole.PREFILL: settings.prefill, NodeRole.DECODE: settings.decode}
     roles = {NodeRole.MIXED: settings.mixed} if settings.mixed else roles
 
-    def hits_of_lru(pools: int, keeps_answers: bool) -> int:
-        return lru_hit_tokens(trace, pools * shape.pool_tokens, shape.block_size, keeps_answers)
-
-    lru_hits = all_pools_hits = hits_of_lru(sum(roles.values()), keeps_answers=True)
-    baselines = f"One LRU cache as large as all pools hits {lru_hits / prompt_tokens:.1%} of them"
-    if not settings.mixed:
-        lru_hits = hits_of_lru(settings.prefill, keeps_answers=False)
-        baselines += (
-            ". The table compares with one as large as the prefill pools, which hits "
-            f"{lru_hits / prompt_tokens:.1%}"
-        )
+    total_tokens = sum(roles.values()) * shape.pool_tokens
+    lru_hits = lru_hit_tokens(trace, total_tokens, shape.block_size, keeps_answers=True)
+    prompts_only_hits = lru_hit_tokens(trace, total_tokens, shape.block_size, keeps_answers=False)
+    baselines = (
+        f"One LRU cache as large as all pools hits {lru_hits / prompt_tokens:.1%} of them, "
+        f"or {prompts_only_hits / prompt_tokens:.1%} if it keeps no answers"
+    )
 
     def simulate(policy: PlacementPolicy, progress: Progress) -> _PolicyResult:
         advance = partial(progress.advance, progress.add_task(policy, total=len(trace)))
@@ -74,7 +71,8 @@ def run(settings: PlacementSettings) -> Report:
         p50_ms, p99_ms = np.percentile([1e3 * each.ttft_s for each in served], [50, 99]).tolist()
         of_lru, failed = hits / lru_hits if lru_hits else None, len(trace) - len(served)
         shares = hits / prompt_tokens, sum(each.peer_tokens for each in served) / prompt_tokens
-        return _PolicyResult(policy, *shares, of_lru, p50_ms, p99_ms, failed)
+        tpot_ms = 1e3 * float(np.median([each.tpot_s for each in served]))
+        return _PolicyResult(policy, *shares, of_lru, p50_ms, p99_ms, tpot_ms, failed)
 
     console = Console(stderr=True)
     chosen = [settings.policy] if settings.policy else list(PlacementPolicy)
@@ -105,6 +103,6 @@ def run(settings: PlacementSettings) -> Report:
     )
     data = {"simulated": True, "cluster": cluster, "requests": len(trace), "too_long": too_long}
     data |= {"lru_hit_share": lru_hits / prompt_tokens, "policies": policies}
-    data |= {"all_pools_lru_hit_share": all_pools_hits / prompt_tokens}
+    data |= {"prompts_only_lru_hit_share": prompts_only_hits / prompt_tokens}
     data |= {"placement_times": times, "time_ratio": time_ratio}
     return Report(data, [policy_table, time_table])

@@ -82,11 +82,13 @@ def test_answers_take_room_in_the_lru_baseline_of_nodes_that_decode():
     assert [lru_hit_tokens(trace, 2048, 512, keeps) for keeps in (False, True)] == [1024, 512]
 
 
-def test_mixed_nodes_are_compared_with_one_cache_as_large_as_all_their_pools(bench):
-    found = json.loads(bench("--json", "--mixed", "4", "--policy", "cost"))
-    [cost] = found["policies"]
-    assert found["lru_hit_share"] == found["all_pools_lru_hit_share"]
-    assert cost["share_of_lru"] > 0.98
+def test_nodes_of_any_role_are_compared_with_one_cache_as_large_as_all_their_pools(bench):
+    mixed, split = (
+        json.loads(bench("--json", "--policy", "cost", *nodes.split()))
+        for nodes in ("--mixed 4", "--prefill 1 --decode 3")
+    )
+    assert split["lru_hit_share"] == mixed["lru_hit_share"]
+    assert mixed["policies"][0]["share_of_lru"] > 0.98
 
 
 @pytest.mark.model

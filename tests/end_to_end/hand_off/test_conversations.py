@@ -28,6 +28,5 @@ def test_nodes_compute_little_more_than_the_tokens_that_they_have_never_seen(tin
         computed = sum(node["computed_tokens"] for node in server.nodes().values())
         sources = server.get("/cluster")["cache"]["tokens"]
     assert computed <= 1.05 * new_tokens
-    # No node computes an answer's last token, unless the next turn repeats it.
-    assert row["computed_share"] == pytest.approx((computed + CHATS * TURNS) / new_tokens, abs=0.02)
+    assert row["computed_share"] == pytest.approx(computed / new_tokens, abs=0.01)
     assert min(sources["device"], sources["host"], sources["peer"]) > 0
