@@ -19,7 +19,7 @@ from baton.core.messages import (
     PrefixCacheHit,
     Refused,
 )
-from baton.core.node import NodeInfo
+from baton.core.node import NodeInfo, NodeRole
 from baton.core.request import Token
 from baton.engine.outcomes import (
     FirstTokens,
@@ -106,7 +106,9 @@ class DecodeRole(Role):
         if error or (prefill and (error := self._grants.validate_writer(prefill))):
             yield Send(router, Ended(number, error=error))
             return
-        sequence = Sequence(request, prefix_sources=() if prefill else event.submit.sources)
+        sources = () if prefill else event.submit.sources
+        is_copy = event.submit.copy_holder is NodeRole.DECODE
+        sequence = Sequence(request, prefix_sources=sources, is_copy=is_copy)
         reservation = self._scheduler.reserve(sequence, remote_prefill=bool(prefill))
         if reservation is None:
             yield Send(router, Refused(number))

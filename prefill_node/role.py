@@ -105,7 +105,12 @@ class PrefillRole(Role):
         if error := self._pools.admit(peer, grant, event.refusal):
             yield Send(peer, GrantDrained(grant.id, error))
         else:
-            sequence = Sequence(grant.request, prefill_only=True, prefix_sources=grant.sources)
+            sequence = Sequence(
+                grant.request,
+                prefill_only=True,
+                prefix_sources=grant.sources,
+                is_copy=grant.is_copy,
+            )
             counts = self._kv_cache.size_from(grant.first_blocks, grant.request).blocks
             targets, block_bytes = [0, *accumulate(counts[:-1])], self._pools.block_bytes(peer)
             firsts = list(grant.first_blocks)

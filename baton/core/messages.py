@@ -14,7 +14,7 @@ from baton.core.desired_state import INITIAL_WEIGHTS_ID, DesiredState
 from baton.core.kv import Fingerprint
 from baton.core.kv_sources import PrefixSource, WantedPrefix
 from baton.core.kv_transfer import PoolHandle, PoolHandles, TransferReport
-from baton.core.node import NodeInfo, NodeStatus
+from baton.core.node import NodeInfo, NodeRole, NodeStatus
 from baton.core.rates import Rates
 from baton.core.request import FinishReason, PromptOutput, Request, Token
 from baton.core.role_change import RoleChange
@@ -46,6 +46,8 @@ class Submit:
     weights_id: str = INITIAL_WEIGHTS_ID  # a node that has other weights refuses
     # Where the node that computes the prompt looks for what it lacks, in this order.
     sources: tuple[PrefixSource, ...] = ()
+    # Which node of the hand-off may evict the prompt's new blocks early, as the other keeps them.
+    copy_holder: NodeRole | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -268,6 +270,7 @@ class Grant:
     # For each group. The decode node has the blocks before that one cached, or does not need them.
     first_blocks: tuple[int, ...]
     sources: tuple[PrefixSource, ...] = ()  # those of the `Submit`
+    is_copy: bool = False  # the prefill node is the `copy_holder` of the `Submit`
 
 
 @dataclass(frozen=True, slots=True)

@@ -17,11 +17,14 @@ class Sequence:
         request: Request,
         prefill_only: bool = False,
         prefix_sources: tuple[PrefixSource, ...] = (),
+        is_copy: bool = False,
     ) -> None:
         """With `prefill_only`, it ends once the first token of each choice has been sampled.
 
         It starts only after its `prefix_sources` have been asked for the KV that the node lacks.
+        With `is_copy`, another node keeps the prompt's KV, so this one may evict it early.
         """
+        self.is_copy = is_copy
         self.prefix_sources = prefix_sources
         self.request = request
         self.token_ids = request.token_ids[:]

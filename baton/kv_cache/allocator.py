@@ -109,7 +109,7 @@ class Allocator:
         num_new += len(state_keys) + self._states.num_own_blocks(sequence)
         if num_new + self._pool.count_cached(cached) > self._pool.available:
             return None
-        self._pool.hold(cached)
+        self._pool.reuse(cached)
         return num_new
 
     def _build_allocation(
@@ -123,10 +123,13 @@ class Allocator:
     ) -> Allocation:
         """Fills each group's range with the blocks that have its keys, and then with new ones."""
         groups, first_blocks, new = [], [], iter(new_blocks)
+        num_full_blocks = len(sequence.request.token_ids) // self._block_size
         for indices, own_keys in zip(ranges, keys, strict=True):
             blocks = [NO_BLOCK] * indices.start + [self._pool.by_hash[key] for key in own_keys]
             first_blocks.append(len(blocks))
             blocks += islice(new, indices.stop - len(blocks))
+            if sequence.is_copy:  # no other node has the blocks of its answer
+                self._pool.mark_copies(blocks[first_blocks[-1] : num_full_blocks])
             groups.append(GroupTable(blocks, indices.start, list(islice(new, sequence.num_forks))))
         num_token_blocks = self._layout.blocks_for(len(sequence.token_ids))
         state = None

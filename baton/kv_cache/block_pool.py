@@ -3,10 +3,14 @@
 from collections import OrderedDict
 from collections.abc import Collection, Iterable, Reversible
 from dataclasses import dataclass, field
+from itertools import islice, takewhile
 
 from baton.core.node import BlockCounts
 
 _FREE = b"\x01"
+# A copy of what another node keeps is evicted at an age this many times lower than other blocks.
+# It does not go at once, since a conversation's next turn would then have to fetch it again.
+COPY_AGING = 16
 
 EvictedBlock = tuple[int, bytes]  # a block, and the hash of the KV that is still in it
 
@@ -36,6 +40,8 @@ class BlockPool:
         self._hashes: dict[int, bytes] = {}
         # In order of eviction, each with the time of its last use.
         self._cached: OrderedDict[int, float] = OrderedDict()
+        self._copies: set[int] = set()  # held and cached blocks
+        self._cached_copies: OrderedDict[int, float] = OrderedDict()  # these are in `_cached` too
         self._now_s = 0.0
         self._changed_hashes: set[bytes] = set()
         self.discarded: set[int] = set()  # held blocks that must not be cached until they are freed
@@ -48,7 +54,7 @@ class BlockPool:
 
     @property
     def cache_age_s(self) -> float:
-        """The time since the last use of the block that would be evicted next."""
+        """The time since the last use of the least recently used block."""
         return self._now_s - next(iter(self._cached.values()), self._now_s)
 
     def tick(self, elapsed_s: float) -> None:
@@ -86,7 +92,23 @@ class BlockPool:
         for block in blocks:
             if not self._holders[block]:
                 del self._cached[block]
+                if block in self._copies:
+                    del self._cached_copies[block]
             self._holders[block] += 1
+
+    def reuse(self, blocks: Collection[int]) -> None:
+        """Holds blocks for a prefix hit. Those that were marked as copies no longer are."""
+        self.hold(blocks)
+        self.unmark_copies(blocks)
+
+    def mark_copies(self, blocks: Iterable[int]) -> None:
+        """Has held blocks evicted early once they are cached, since another node keeps their KV."""
+        self._copies.update(blocks)
+
+    def unmark_copies(self, blocks: Iterable[int]) -> None:
+        """Undoes `mark_copies` for held blocks."""
+        if self._copies:
+            self._copies.difference_update(blocks)
 
     def release(self, blocks: Reversible[int]) -> None:
         """Removes a holder from each block. One with no holder left is cached or freed.
@@ -100,6 +122,8 @@ class BlockPool:
                 continue
             if block in self._hashes:
                 self._cached[block] = self._now_s
+                if block in self._copies:
+                    self._cached_copies[block] = self._now_s
             else:
                 self._set_free(block)
 
@@ -132,14 +156,14 @@ class BlockPool:
 
     def evict_until_free(self, count: int) -> list[EvictedBlock]:
         """Evicts and frees cached blocks until `count` blocks are free."""
-        evicted = [self._evict_oldest() for _ in range(count - self.free)]
+        evicted = self._evict(count - self.free)
         for block, _ in evicted:
             self._set_free(block)
         return evicted
 
     def evict_and_hold(self, max_count: int) -> list[EvictedBlock]:
         """Evicts up to `max_count` cached blocks. The caller becomes their holder."""
-        evicted = [self._evict_oldest() for _ in range(min(max_count, len(self._cached)))]
+        evicted = self._evict(min(max_count, len(self._cached)))
         for block, _ in evicted:
             self._holders[block] = 1
         return evicted
@@ -176,13 +200,30 @@ class BlockPool:
         changed, self._changed_hashes = self._changed_hashes, set()
         return changed
 
-    def _evict_oldest(self) -> EvictedBlock:
+    def _evict(self, count: int) -> list[EvictedBlock]:
+        """Evicts the copies that are old enough, and then the least recently used blocks."""
+        if self._cached_copies and count > 0:
+            due_s = self._now_s - self.cache_age_s / COPY_AGING
+            due = takewhile(lambda copy: copy[1] <= due_s, self._cached_copies.items())
+            for block, _ in reversed(list(islice(due, count))):
+                self._cached.move_to_end(block, last=False)
+        return [self._evict_first() for _ in range(count)]
+
+    def _evict_first(self) -> EvictedBlock:
         block, _ = self._cached.popitem(last=False)
+        if block in self._copies:
+            self._forget_copy(block)
         del self.by_hash[block_hash := self._hashes.pop(block)]
         self._changed_hashes.add(block_hash)
         return block, block_hash
 
+    def _forget_copy(self, block: int) -> None:
+        self._copies.remove(block)
+        self._cached_copies.pop(block, None)
+
     def _set_free(self, block: int) -> None:
+        if block in self._copies:
+            self._forget_copy(block)
         self.discarded.discard(block)
         self._is_free[block] = True
         self.free += 1

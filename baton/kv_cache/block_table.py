@@ -109,6 +109,7 @@ class CacheableSequence(Protocol):
     unverified_drafts: tuple[int, ...]
     num_forks: int
     prefill_only: bool
+    is_copy: bool
     preemptions: int
     prefix_sources: tuple[PrefixSource, ...]
     sources: TokenSources

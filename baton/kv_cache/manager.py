@@ -171,7 +171,7 @@ class KVCacheManager:
         for group, (kind, own) in enumerate(zip(self._kinds, table.groups, strict=True)):
             first = max(kind.first_needed(end), start)
             keys = self._prefix_cache.keys(sequence, group, range(first, end))
-            pool.hold(shared := [pool.by_hash[key] for key in keys])
+            pool.reuse(shared := [pool.by_hash[key] for key in keys])
             # Its empty blocks move behind the shared ones, as far as it can still use them.
             empty, usable = own.blocks[start:], max(len(own.blocks), num_token_blocks) - end
             pool.release(empty[:-usable])
@@ -192,7 +192,7 @@ class KVCacheManager:
         for group, (own, first) in enumerate(zip(table.groups, first_blocks, strict=False)):
             keys = self._prefix_cache.run_on_device(sequence, group, first)
             for index, key in enumerate(keys, first):
-                pool.hold([block := pool.by_hash[key]])
+                pool.reuse([block := pool.by_hash[key]])
                 pool.release([own.blocks[index]])
                 own.blocks[index] = block
         if table.state:
@@ -235,6 +235,7 @@ class KVCacheManager:
     def preempt(self, sequence: CacheableSequence) -> None:
         """Frees the sequence's blocks, and leaves the full ones cached for its return."""
         self.cache_last_blocks(sequence, is_preempted=True)
+        self.pool.unmark_copies(chain.from_iterable(x.blocks for x in sequence.block_table.groups))
         self.free(sequence)
 
     def resume(self, sequence: CacheableSequence, chunk_tokens: int) -> int | None:

@@ -119,7 +119,13 @@ class AttemptTracker:
         leader.record.attempts.append(record)
         writer, weights_id = prefill.incarnation if prefill else None, desired_state.weights.id
         submit = Submit(
-            number, wanted.request, writer, wanted.is_isolated, weights_id, nodes.sources
+            number,
+            wanted.request,
+            writer,
+            wanted.is_isolated,
+            weights_id,
+            nodes.sources,
+            nodes.copy_holder,
         )
         self._send(nodes.decode, submit)
 

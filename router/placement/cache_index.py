@@ -40,6 +40,9 @@ class CacheIndex:
         for index in (self._reported, self._offloaded, self._expected):
             _clear_bit(index, slot, [key for key, nodes in index.items() if nodes >> slot & 1])
 
+    def has_any(self, keys: Iterable[int]) -> bool:
+        return not self._reported.keys().isdisjoint(keys)
+
     def expects_any(self, keys: Iterable[int]) -> bool:
         return not self._expected.keys().isdisjoint(keys)
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from baton.core.block_hashes import BlockHashes, routing_keys
 from baton.core.kv import Fingerprint
 from baton.core.kv_sources import PrefixSource
+from baton.core.node import NodeRole
 from baton.core.request import Request
 from router.placement.nodes import NodeView
 
@@ -52,6 +53,7 @@ class Placement(NamedTuple):
     shared_tokens: int = 0  # prompt tokens that the decode node holds for running sequences
     cluster_tokens: int = 0  # the longest usable prefix on any node but the one that computes
     sources: tuple[PrefixSource, ...] = ()  # for the node that computes, the cheapest first
+    copy_holder: NodeRole | None = None  # as in `Submit`
 
     @property
     def computes_prompt(self) -> NodeView:

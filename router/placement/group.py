@@ -11,6 +11,7 @@ from baton.core.request import Request
 from baton.core.settings import Disaggregate, RouterSettings
 from router.placement.adapters import adapter_costs, stores_adapter
 from router.placement.cache_index import CacheIndex
+from router.placement.copies import choose_copy_holder
 from router.placement.decisions import (
     Delay,
     Hold,
@@ -204,9 +205,10 @@ class FingerprintGroup:
         if hands_off and hand_off_hits is not hits:
             cached = hand_off_hits * block_size
             prompt = self._prompt_tokens(keys, cached, num_tokens - cached)
-        owner = slot
+        owner, copy_holder = slot, None
         if hands_off:
             owner = self._cheapest(policy.decode_cost(nodes, prompt) + for_adapter, owners)
+            copy_holder = choose_copy_holder(self._node(slot), self._node(owner))
         sources = self._sources(slot, keys, num_tokens, peer_hits)
         read_ends = [source.num_tokens for source in sources if source.name != STORE]
         return Placement(
@@ -220,6 +222,7 @@ class FingerprintGroup:
             cluster_tokens=int(hits.max(initial=0, where=np.arange(len(hits)) != slot))
             * block_size,
             sources=sources,
+            copy_holder=copy_holder,
         )
 
     def _peer_hits(self, keys: tuple[int, ...], num_tokens: int, hits: Column) -> Column:
@@ -235,16 +238,26 @@ class FingerprintGroup:
 
         If it is loading them for another request, this one waits for that load and adds none.
         """
-        nodes, reader, peers = self._columns, self._node(slot), None
+        reader, runs = self._node(slot), []
         if not reader.info.caches_prefixes:
             return ()
         own_blocks = int(peer_hits[slot])
-        if (longest := peer_hits.max()) > own_blocks:
-            # A node evicts a prefix's end first, so the last block shows if all are on its device.
-            offloaded = self.cache_index.offloaded(keys[longest - 1], len(peer_hits))
-            is_remote = nodes.host != nodes.host[slot]
-            peers = PeerHits(peer_hits, (nodes.sequences, offloaded, is_remote))
-        return self.sources.choose(reader, own_blocks, num_tokens, peers)
+        if (longest := int(peer_hits.max())) > own_blocks:
+            runs.append(self._run(slot, keys, own_blocks, peer_hits))
+        # A decode node may have evicted its copy of a prompt, and still have the answer.
+        if self._layout.keeps_all_blocks and self.cache_index.has_any(keys[longest : longest + 1]):
+            further = self.cache_index.hits(keys[longest:], len(peer_hits), with_expected=False)
+            further *= self._columns.serves_reads
+            if further.max() > further[slot]:
+                runs.append(self._run(slot, keys, longest, longest + further))
+        return self.sources.choose(reader, own_blocks, num_tokens, runs)
+
+    def _run(self, reader_slot: int, keys: tuple[int, ...], start: int, ends: Column) -> PeerHits:
+        nodes = self._columns
+        # A node evicts a prefix's end first, so the last block shows if all are on its device.
+        offloaded = self.cache_index.offloaded(keys[ends.max() - 1], len(ends))
+        is_remote = nodes.host != nodes.host[reader_slot]
+        return PeerHits(start, ends, (nodes.sequences, offloaded, is_remote))
 
     def _hits(
         self, keys: tuple[int, ...], num_tokens: int, with_expected: bool = True

@@ -13,7 +13,7 @@ from baton.core.rates import Rates
 from baton.core.settings import RouterSettings
 from router.placement.decisions import Delay, Hold, Placement, PlacementRequest, PlacementResult
 from router.placement.group import FingerprintGroup
-from router.placement.nodes import UNMEASURED_READ_SHARE, NodeView
+from router.placement.nodes import NodeView
 from router.placement.running_prefixes import RunningPrefixes
 
 
@@ -74,7 +74,7 @@ class NodePool:
     def update_rates(self, node: NodeView, rates: Rates) -> None:
         node.rates = rates
         if group := self._group_of.get(node):
-            node.read_share = group.sources.read_share(rates) or UNMEASURED_READ_SHARE
+            node.read_share = group.sources.read_share(rates)
             group.refresh(node)
 
     def update_cache_index(self, node: NodeView, events: KVEvents) -> None:

@@ -32,9 +32,7 @@ class NodeView:
     info: NodeInfo
     status: NodeStatus  # exactly as the node sent it
     rates: Rates = field(default_factory=Rates)
-    read_share: float = (
-        UNMEASURED_READ_SHARE  # a token's time from a peer, over its time to compute
-    )
+    read_share: float | None = None  # a token's time from a peer, over its time to compute
     pending_sequences: int = 0  # submitted, and not yet accepted or refused
     pending_blocks: int = 0  # that those sequences need
     pending_shared_tokens: int = 0  # in those blocks, but already held for other sequences
@@ -114,6 +112,7 @@ class NodeView:
         # A recurrent state counts as the tokens that would fill its blocks.
         block_size, groups = layout.block_size, len(layout.token_groups)
         held_tokens = (status.blocks.held + self.pending_blocks) * block_size // groups
+        read_share = min(self.read_share or UNMEASURED_READ_SHARE, 1)
         return (
             self.is_ready and limits.max_model_len,
             self.decodes,
@@ -133,7 +132,7 @@ class NodeView:
             headroom.pairs if headroom else _UNLIMITED_PAIRS,
             self.serves_reads,
             hash(self.info.host),
-            int(100 * min(self.read_share, 1)) if self.info.caches_prefixes else 100,
+            int(100 * read_share) if self.info.caches_prefixes else 100,
             self.is_ready and 1 + int(1000 * status.cache_age_s),
         )
 
@@ -160,7 +159,7 @@ class NodeColumns(NamedTuple):
     serves_reads: Column
     host: Column  # equal for the nodes of one host
     read_percent: Column  # what reading a token from a peer costs it, if computing one costs 100
-    cache_age_ms: Column  # since the last use of the block that it would evict next
+    cache_age_ms: Column  # since the last use of its least recently used block
 
     def fits_in_headroom(self, missing: Column, cached: Column) -> Mask:
         """Returns which nodes could compute the missing tokens in one step, within the target."""

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from baton.core.kv import KVLayout
 from baton.core.kv_sources import DEFAULT_LOAD_TIMEOUT_S, PrefixSource
@@ -19,15 +20,17 @@ MIN_TIMEOUT_S, TIMEOUT_FACTOR = 2.0, 4
 
 
 class PeerHits(NamedTuple):
-    """How much of one prompt each node could send to another, by slot."""
+    """The run of one prompt's blocks, from `start` on, that each node could send, by slot."""
 
-    blocks: Column  # the length of its prefix
+    start: int
+    ends: Column
     tie_breaks: tuple[Column, ...]  # among equally fast peers; the lowest wins, the last first
 
 
 class _Peer(NamedTuple):
     name: str
-    end: int  # of its prefix, in blocks
+    start: int  # of the blocks to read from it
+    end: int
     byte_s: float  # 0 if the reader has measured no peer
 
 
@@ -41,15 +44,14 @@ class SourceChooser:
         self.slots_by_name: dict[str, int] = {}  # by incarnation; the group keeps it up to date
 
     def choose(
-        self, reader: NodeView, start: int, num_tokens: int, hits: PeerHits | None
+        self, reader: NodeView, start: int, num_tokens: int, runs: Sequence[PeerHits]
     ) -> tuple[PrefixSource, ...]:
         """Returns the sources that are worth loading from after block `start`, cheapest first."""
-        rates, sources = reader.rates, []
-        peers, position = self._peers(rates, start, hits) if hits else [], start
-        for name, end, _ in peers:
-            if self._is_worth_loading(rates, name, position, end):
-                sources.append(self._source(rates, name, position, end))
-                position = end
+        rates, peers, position = reader.rates, list[_Peer](), start
+        for run in runs:
+            if run.start == position and (chosen := self._peers(rates, run)):
+                peers, position = peers + chosen, chosen[-1].end
+        sources = [self._source(rates, peer.name, peer.start, peer.end) for peer in peers]
         if not reader.info.has_kv_store:
             return tuple(sources)
         # Only the node finds out what the store has, so the peers must not count on it.
@@ -69,20 +71,26 @@ class SourceChooser:
         token_bytes = self._block_bytes * len(self._layout.token_groups) / self._layout.block_size
         return token_bytes * byte_s / rates.token_s
 
-    def _peers(self, rates: Rates, start: int, hits: PeerHits) -> list[_Peer]:
-        """Returns a peer with the longest prefix, preceded by much faster ones that have less."""
-        byte_s = np.full(len(hits.blocks), _mean_peer_byte_s(rates))
+    def _peers(self, rates: Rates, hits: PeerHits) -> list[_Peer]:
+        """Returns the longest run that is worth reading, after much faster peers with less."""
+        byte_s = np.full(len(hits.ends), _mean_peer_byte_s(rates))
         for load in rates.loads:
             if (measured := self.slots_by_name.get(load.source)) is not None:
                 byte_s[measured] = 1 / load.bytes_per_s
-        slots = np.lexsort((*hits.tie_breaks, byte_s, -hits.blocks))
-        slots, peers = slots[hits.blocks[slots] > start], []
-        while len(slots):
-            node = self._nodes[slot := slots[0]]
-            assert node
-            peers.append(_Peer(node.info.incarnation, int(hits.blocks[slot]), byte_s[slot]))
-            slots = slots[MUCH_FASTER * byte_s[slots] < byte_s[slot]]
-        return peers[::-1]
+        slots = np.lexsort((*hits.tie_breaks, byte_s, -hits.ends))
+        slots = slots[hits.ends[slots] > hits.start]
+        for first in range(len(slots)):
+            peers, position = [], hits.start
+            for slot in _ever_faster(slots[first:], byte_s)[::-1]:
+                node, end = self._nodes[slot], int(hits.ends[slot])
+                assert node
+                name = node.info.incarnation
+                if end > position and self._is_worth_loading(rates, name, position, end):
+                    peers.append(_Peer(name, position, end, byte_s[slot]))
+                    position = end
+            if position == hits.ends[slots[first]]:
+                return peers
+        return []
 
     def _store_end(self, rates: Rates, start: int, end: int) -> int:
         """Returns how far to load from the store. A slow one is still good for a short hit."""
@@ -107,6 +115,15 @@ class SourceChooser:
         """Returns what a node that can go on from block `start` needs to go on from block `end`."""
         blocks = sum(end - max(kind.first_needed(end), start) for kind in self._layout.token_groups)
         return (blocks + self._layout.state_blocks) * self._block_bytes
+
+
+def _ever_faster(slots: Column, byte_s: NDArray[np.float64]) -> list[int]:
+    """Returns the first slot, the first after it that is much faster, and so on."""
+    chosen = []
+    while len(slots):
+        chosen.append(int(slots[0]))
+        slots = slots[MUCH_FASTER * byte_s[slots] < byte_s[slots[0]]]
+    return chosen
 
 
 def _mean_peer_byte_s(rates: Rates) -> float:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+import pytest
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
@@ -38,6 +39,53 @@ def test_a_block_takes_its_hash_over_from_a_cached_block_but_not_from_a_held_one
     pool.cache_block(new, b"hash")
     assert pool.by_hash == {b"hash": new}
     assert pool.counts() == BlockCounts(total=3, free=2, cached=0, held=1, quarantined=0)
+
+
+def cache(pool, name, is_copy=False):
+    pool.cache_block(block := pool.allocate(1)[0], name)
+    pool.mark_copies([block] * is_copy)
+    pool.release([block])
+    return block
+
+
+def eviction_order(pool):
+    return [name for _, name in pool.evict_until_free(pool.total)]
+
+
+@pytest.mark.parametrize(("age_s", "first"), [(9, b"old"), (10, b"copy")])
+def test_a_copy_is_evicted_first_once_it_has_a_sixteenth_of_the_oldest_age(age_s, first):
+    pool = BlockPool(2)
+    cache(pool, b"old")
+    pool.tick(160 - age_s)
+    cache(pool, b"copy", is_copy=True)
+    pool.tick(age_s)
+    assert eviction_order(pool)[0] == first
+
+
+@pytest.mark.parametrize(("hold", "first"), [("hold", b"copy"), ("reuse", b"old")])
+def test_a_hit_makes_a_copy_an_ordinary_block_and_a_transfer_does_not(hold, first):
+    pool = BlockPool(2)
+    cache(pool, b"old")
+    getattr(pool, hold)([block := cache(pool, b"copy", is_copy=True)])
+    pool.release([block])
+    assert eviction_order(pool)[0] == first
+
+
+@pytest.mark.parametrize(
+    "remove",
+    [
+        lambda pool: pool.evict_until_free(1),
+        lambda pool: pool.release([block for block, _ in pool.evict_and_hold(1)]),
+        lambda pool: pool.discard([pool.by_hash[b"copy"]]),
+    ],
+)
+def test_a_block_that_was_a_copy_is_not_one_in_its_next_use(remove):
+    pool = BlockPool(2)
+    cache(pool, b"old")
+    cache(pool, b"copy", is_copy=True)
+    remove(pool)
+    cache(pool, b"new")
+    assert eviction_order(pool) == [b"old", b"new"]
 
 
 class PoolAgainstCounter(RuleBasedStateMachine):

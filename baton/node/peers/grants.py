@@ -20,7 +20,7 @@ from baton.core.messages import (
     Submit,
     TransportSelected,
 )
-from baton.core.node import NodeInfo
+from baton.core.node import NodeInfo, NodeRole
 from baton.core.settings import TransferProtocol
 from baton.kv_cache.allocator import Allocation
 from baton.kv_cache.manager import KVCacheManager
@@ -158,7 +158,8 @@ class GrantManager:
         """Grants a prefill node the reserved prompt blocks that the prefix cache did not supply."""
         blocks = self._kv_cache.blocks_to_fill(allocation)
         header = grant_id, incarnation, self._epoch, self._fingerprint
-        grant = Grant(*header, submit.request, blocks, allocation.first_blocks, submit.sources)
+        first_blocks, is_copy = allocation.first_blocks, submit.copy_holder is NodeRole.PREFILL
+        grant = Grant(*header, submit.request, blocks, first_blocks, submit.sources, is_copy)
         awaited_swaps = 0
         if allocation.awaits_swap:
             yield from self._kv_cache.take_swaps()

@@ -106,6 +106,41 @@ def test_a_much_faster_peer_supplies_the_part_that_it_has(far_s, expected):
     assert cluster.sources() == expected
 
 
+def test_a_peer_that_is_too_slow_does_not_hide_one_that_is_worth_reading():
+    cluster = Cluster()
+    cluster.cache("decode-0", 600)
+    cluster.cache("decode-1")
+    cluster.measure({"decode-0": 0.9, "decode-1": 1.5})
+    assert cluster.sources() == [("decode-0", 600)]
+
+
+@pytest.mark.parametrize("slow", ["decode-0", "decode-1"])
+def test_a_peer_with_no_rate_is_tried_if_the_measured_one_is_too_slow(slow):
+    cluster = Cluster()
+    cluster.cache("decode-0")
+    cluster.cache("decode-1")
+    cluster.measure({slow: 9.0})
+    [other] = {"decode-0", "decode-1"} - {slow}
+    assert cluster.sources() == [(other, CACHED)]
+
+
+@pytest.mark.parametrize(
+    ("prompt_on", "expected"),
+    [
+        ("prefill-0", [("decode-1", CACHED)]),
+        ("decode-0", [("decode-0", 600), ("decode-1", CACHED)]),
+        (None, []),
+    ],
+)
+def test_an_answer_is_read_from_a_node_that_has_evicted_its_prompt(prompt_on, expected):
+    cluster = Cluster()
+    if prompt_on:
+        cluster.cache(prompt_on, 600)
+    answer_keys = cluster.keys[600 // BLOCK :]
+    cluster.pool.update_cache_index(cluster.nodes["decode-1"], KVEvents(answer_keys, ()))
+    assert cluster.sources() == expected
+
+
 @pytest.mark.parametrize(
     ("times_s", "expected"),
     [
