@@ -17,8 +17,9 @@ from baton.engine.outcomes import FirstTokens, PromptOutputReady, SequenceFailed
 from baton.engine.scheduler import Scheduler
 from baton.engine.sequence import Sequence
 from baton.node.event_bus import Effects, EventBus
-from baton.node.events import PeerLost, Send
+from baton.node.events import PeerLost, Send, Tick
 from baton.node.internal_events import EngineOutcomes, EvictRequests, GrantArrived
+from baton.node.lifecycle import QUARANTINE_REASON
 from baton.node.peers.pools import REVOKED_REASON, PeerPools
 from baton.node.role import Role
 from prefill_node.grants import GrantState, PrefillJob, Trigger
@@ -48,6 +49,7 @@ class PrefillRole(Role):
         bus.on_message(Revoke, self._on_revoke)
         bus.on_event(EvictRequests, self._on_evict)
         bus.on_event(PeerLost, self._on_peer_lost)
+        bus.on_event(Tick, self._on_tick)
 
     @property
     def num_waiting(self) -> int:
@@ -164,6 +166,15 @@ class PrefillRole(Role):
     def _on_peer_lost(self, event: PeerLost) -> Effects:
         for job in [job for job in self._jobs.values() if job.peer == event.peer]:
             yield from self._stop(job, "the stream to the decode node closed")
+
+    def _on_tick(self, _: Tick) -> Effects:
+        """Declines the grants that wait for a quarantine, since they hold up all behind them.
+
+        That is left until a tick, since most quarantines end within a round trip.
+        """
+        for job in list(self._queued.values()):
+            if self._scheduler.is_blocked_by_quarantine(job.sequence):
+                yield from self._stop(job, QUARANTINE_REASON)
 
     def _stop(self, job: PrefillJob, reason: str, cause: FailureCause | None = None) -> Effects:
         """Ends a grant without a commit. If it was stopped before, the first reason stands."""

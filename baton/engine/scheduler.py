@@ -96,6 +96,10 @@ class Scheduler:
             return None
         return Reservation(tuple(self._free_rows.pop() for _ in range(num_rows)), allocation)
 
+    def is_blocked_by_quarantine(self, sequence: Sequence) -> bool:
+        """Whether the sequence has to wait for a peer that may be frozen, to get its blocks."""
+        return self.kv_cache.is_blocked_by_quarantine(sequence.request, self._token_budget)
+
     def cancel(self, reservation: Reservation) -> None:
         self._free_rows += reservation.rows
         self.kv_cache.cancel(reservation.allocation)

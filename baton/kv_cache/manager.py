@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeVar
 from baton.core.engine_stats import EngineStats
 from baton.core.kv import Fingerprint
 from baton.core.messages import KVEvents
-from baton.core.node import BlockCounts, reserved_length
+from baton.core.node import BlockCounts, blocks_to_reserve, reserved_length
 from baton.core.request import Request
 from baton.kv_cache.allocator import Allocation, Allocator
 from baton.kv_cache.block_pool import BlockPool
@@ -391,6 +391,12 @@ class KVCacheManager:
 
     def end_quarantine(self, blocks: tuple[int, ...]) -> None:
         self.pool.end_quarantine(blocks)
+
+    def is_blocked_by_quarantine(self, request: Request, chunk_tokens: int) -> bool:
+        """Whether the request could not be computed here even if no other held a block."""
+        blocks = self.pool.counts()
+        needed = blocks_to_reserve(request, self._layout, chunk_tokens, remote_prefill=False)
+        return bool(blocks.quarantined) and needed > blocks.total - blocks.quarantined
 
     # For the node: swaps and reports.
 

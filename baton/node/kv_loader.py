@@ -15,7 +15,7 @@ from baton.core.cache_sources import CacheSource
 from baton.core.engine_stats import EngineStats
 from baton.core.kv_sources import PrefixSource
 from baton.core.liveness import HEARTBEAT_S
-from baton.core.node import NodeInfo, blocks_to_reserve
+from baton.core.node import NodeInfo
 from baton.core.rates import STORE
 from baton.engine.outcomes import SequenceFailed
 from baton.engine.scheduler import Scheduler
@@ -25,10 +25,9 @@ from baton.node.event_bus import Effects, EventBus
 from baton.node.events import SwapDone, Tick
 from baton.node.internal_events import EngineOutcomes, EvictRequests, LoadDone, LoadTimed
 from baton.node.kv_source import KVLoad, KVSource
+from baton.node.lifecycle import QUARANTINE_REASON
 
 log = logging.getLogger(__name__)
-
-_NO_ROOM = "too many of the node's blocks are in quarantine to compute what could not be loaded"
 
 
 @dataclass(eq=False)
@@ -65,7 +64,6 @@ class KVLoader:
 
     def __init__(self, info: NodeInfo, scheduler: Scheduler, sources: Iterable[KVSource]) -> None:
         self._layout = info.fingerprint.layout
-        self._chunk_tokens = info.limits.max_num_batched_tokens
         self._scheduler = scheduler
         self._kv_cache = scheduler.kv_cache
         self._sources = tuple(sources)
@@ -207,10 +205,7 @@ class KVLoader:
 
         That lasts as long as a peer is frozen, and meanwhile another node could run the request.
         """
-        if self._scheduler.match_again(sequence, loaded_until):
-            return
-        blocks = self._kv_cache.block_counts()
-        needed = blocks_to_reserve(sequence.request, self._layout, self._chunk_tokens, False)
-        if blocks.quarantined and needed > blocks.total - blocks.quarantined:
+        has_blocks = self._scheduler.match_again(sequence, loaded_until)
+        if not has_blocks and self._scheduler.is_blocked_by_quarantine(sequence):
             self._scheduler.release(sequence)
-            yield EngineOutcomes([SequenceFailed(sequence, _NO_ROOM, is_permanent=False)])
+            yield EngineOutcomes([SequenceFailed(sequence, QUARANTINE_REASON, is_permanent=False)])

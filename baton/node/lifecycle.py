@@ -150,6 +150,7 @@ class Restriction(NamedTuple):
 
 DRAINING_REASON = "the node is draining"
 PAUSED_REASON = "the node is paused"
+QUARANTINE_REASON = "too many of the node's blocks are in quarantine for it to compute this prompt"
 _ISOLATED_REASON = "the node is isolated"
 
 # A state that is not listed restricts nothing. Where several apply, the first one is reported.

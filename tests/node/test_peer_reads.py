@@ -266,6 +266,46 @@ def test_a_request_that_the_quarantine_leaves_no_room_for_goes_back_to_the_route
     pair.check(sequence, short)
 
 
+def test_a_grant_that_the_quarantine_leaves_no_room_for_does_not_block_the_prefill_queue():
+    nodes = [FakeNode("prefill-0", shares=True, blocks=16), FakeNode("decode-0", blocks=40)]
+    cluster = ReadingCluster([*nodes, source := FakeNode("decode-1", shares=True)], lambda *_: [])
+    cluster.close_stream(("router", "decode-1"))
+    cluster.handle_events("decode-1", [Received("other", Submit(1, request(25, 1)))])
+    cluster.settle()
+    cluster.choose_sources = lambda *_: [PrefixSource("decode-1", 99, TIMEOUT_S)]
+    cluster.submit(request(25, 1))
+    cluster.settle(until=lambda: source.reads)
+    cluster.frozen.add("decode-1")
+    cluster.choose_sources = lambda *_: []
+    cluster.tick(TIMEOUT_S + 1)
+    cluster.settle()
+    assert nodes[0].pool.counts().quarantined == 6
+
+    long, short = (cluster.submit(request(range(40, end), 2)) for end in (90, 45))
+    cluster.settle()
+    cluster.tick()
+    cluster.settle()
+    assert [answer(long), answer(short)] == [expected(long.request), expected(short.request)]
+    assert "quarantine" in long.record.attempts[0].error
+    assert [bool(attempt.transfer) for attempt in short.record.attempts] == [True]
+
+
+def test_a_source_that_has_left_unseen_on_another_host_keeps_no_block_in_quarantine():
+    pair = Pair().warm(PROMPT)
+    pair.exit_watchers.clear()
+    pair.kill(SOURCE)
+    pair.settle()
+    pair.run(request(PROMPT, 2), request(range(50, 70), 2))
+
+
+def test_a_source_whose_stream_has_closed_is_read_on_a_new_one():
+    pair = Pair().warm(PROMPT)
+    pair.close_stream((READER, SOURCE))
+    pair.settle()
+    [sequence] = pair.run(request(PROMPT, 2))
+    assert sequence.hits.peer == 32
+
+
 def test_two_full_nodes_that_read_from_each_other_both_finish():
     pair = Pair(blocks=12)
     pair.choose_sources = lambda *_: []

@@ -94,7 +94,7 @@ class _OpenGrant:
 
 @dataclass
 class _UnsentGrant:
-    """A grant that waits until the blocks' earlier contents have been saved to a tier."""
+    """A grant that waits for its writer, or until its blocks' earlier contents have been saved."""
 
     grant: Grant | ReadGrant
     awaited_swaps: int
@@ -106,12 +106,21 @@ class _Writer:
 
     info: NodeInfo
     is_connected: bool = False
+    may_be_gone: bool = False  # a stream to it has closed, and it has not answered on a new one
     transports: set[str] = field(default_factory=set)  # that it has selected on this stream
     grants: dict[GrantId, _OpenGrant] = field(default_factory=dict)
     # In order, since a writer starts no grant after one with a higher number.
     unsent: dict[GrantId, _UnsentGrant] = field(default_factory=dict)
     quarantined: dict[GrantId, None] = field(default_factory=dict)  # an ordered subset of `grants`
     silent_s: float = 0.0  # how long it has had revokes to answer and has answered no grant
+
+    def can_be_sent(self, unsent: _UnsentGrant) -> bool:
+        """A read waits for a sign of life, since a node that has left can never end a quarantine.
+
+        A router names draining nodes as sources, so a read often comes after its source's exit.
+        """
+        awaits_answer = self.may_be_gone and isinstance(unsent.grant, ReadGrant)
+        return unsent.awaited_swaps <= 0 and not awaits_answer
 
 
 class GrantManager:
@@ -191,11 +200,12 @@ class GrantManager:
 
     def _send(self, writer: _Writer, unsent: _UnsentGrant) -> Iterator[Action]:
         writer.unsent[unsent.grant.id] = unsent
+        yield from self._connect(writer)
         yield from self._send_ready(writer)
 
     def _send_ready(self, writer: _Writer) -> Iterator[Action]:
-        """Opens and sends the writer's first grants that wait for no swap."""
-        for ready in list(takewhile(lambda x: x.awaited_swaps <= 0, writer.unsent.values())):
+        """Opens and sends the writer's first grants that wait for nothing."""
+        for ready in list(takewhile(writer.can_be_sent, writer.unsent.values())):
             assert self._pool
             grant = writer.unsent.pop(ready.grant.id).grant
             yield from self._connect(writer)
@@ -243,13 +253,15 @@ class GrantManager:
         if not self.validate_writer(node.incarnation):
             yield from self._connect(writer)
 
-    def _on_transport_selected(self, peer: str, message: TransportSelected) -> None:
+    def _on_transport_selected(self, peer: str, message: TransportSelected) -> Effects:
         if writer := self._writers.get(peer):
             writer.transports.add(message.transport)
+            writer.may_be_gone = False
+            yield from self._send_ready(writer)
 
     def _on_peer_lost(self, event: PeerLost) -> None:
         if writer := self._writers.get(event.peer):
-            writer.is_connected = False
+            writer.is_connected, writer.may_be_gone = False, True
 
     def _on_peer_exited(self, event: PeerExited) -> None:
         if writer := self._writers.pop(event.incarnation, None):
