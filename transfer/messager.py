@@ -1,7 +1,7 @@
 """The cache messager, which sends each layer of a step while the next layer computes."""
 
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from threading import Thread
 
@@ -95,6 +95,6 @@ class CacheMessager:
             self._senders[job.transfer.peer].add(job)
         return StepHook(self._pool.data.device, jobs)
 
-    def send_filled(self, transfer: KVTransfer) -> None:
-        """Queues a transfer of blocks that the device has finished writing."""
-        self._senders[transfer.peer].add(SendJob(transfer, is_filled=True))
+    def send_filled(self, transfer: KVTransfer, wait: Callable[[], None] = lambda: None) -> None:
+        """Queues a transfer of blocks that the device has written by the time `wait` returns."""
+        self._senders[transfer.peer].add(SendJob(transfer, wait))

@@ -34,9 +34,11 @@ _MIN_SENDS = 4
 class SendJob:
     """One transfer, and the progress of the step that is filling its blocks."""
 
-    def __init__(self, transfer: KVTransfer, is_filled: bool = False) -> None:
+    def __init__(
+        self, transfer: KVTransfer, wait_until_filled: Callable[[], None] | None = None
+    ) -> None:
         self.transfer = transfer
-        self.is_filled = is_filled  # its blocks wait for no step
+        self.wait_until_filled = wait_until_filled  # if no step reports its layers
         # One event for the start of the step, and then one for each layer whose KV is written.
         self._events: list[DeviceEvent] = []
         self._num_awaited = 0
@@ -128,7 +130,8 @@ class Sender:
         _close(self._channel)
 
     def _run_job(self, job: SendJob) -> TransferDone:
-        if job.is_filled:
+        if job.wait_until_filled:
+            job.wait_until_filled()
             # On this thread's stream. On any other, the event would wait for the steps in flight.
             (ready := record_event(self._pool.data.device)).wait()
             job.record([ready] * (1 + self._pool.spec.layers))

@@ -39,7 +39,7 @@ PoolHandles = tuple[PoolHandle, ...]
 
 @dataclass(frozen=True, slots=True)
 class KVTransfer:
-    """The blocks that one step fills for one decode node.
+    """The blocks that go to one peer together: those that a step fills, or a batch of a read.
 
     Block `sources[i]` goes to block `targets[i]`, under the grant numbered `grants[i]`.
     """

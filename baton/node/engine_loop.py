@@ -92,7 +92,6 @@ class EngineLoop:
         self._task_thread = ThreadPoolExecutor(1, "task")
         self._link = RankLink(folder)
         self._turn_lock = Lock()
-        self._finished_steps = 0
 
     def run(self) -> None:
         """Serves until the node must restart with a new pool, and then returns.
@@ -126,7 +125,7 @@ class EngineLoop:
     def _finish_step(self, step: Step, launched: LaunchedStep) -> None:
         done = StepDone(step, launched.result(), launched.timing())
         with self._turn_lock:
-            self._finished_steps += 1
+            self._executor.note_step_done()
             self._take_turn([done])
 
     def _serve_inbox(self) -> None:
@@ -184,7 +183,7 @@ class EngineLoop:
                 case Swap():
                     self._to_launch.put(action)
                 case StoreCommand():
-                    self._executor.use_store(action, self._finished_steps, self._inbox.put)
+                    self._executor.use_store(action, self._inbox.put)
                 case AllowWrites(grant, blocks):
                     self._kv_sender.allow(grant, blocks)
                     has_new_grants = True

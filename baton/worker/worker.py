@@ -92,6 +92,7 @@ class Worker:
         self.host_blocks = host_blocks
         self.swap_policy = swap_policy(model, layout, limits, config.engine)
         self._on_gpu = config.engine.device is Device.CUDA
+        self.device = torch.device(config.engine.device)
         self._weights = WeightStore(model, config.model, config.endpoint, config.token)
         self._epochs = count(1)
         self.store: StoreWorker | None = None

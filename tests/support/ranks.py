@@ -82,6 +82,11 @@ class Rank:
         self._hook.started()
         self.written(range(self._pool.spec.layers if layers is None else layers))
 
+    def send_after_scramble(self, sources, targets):
+        """Starts a transfer whose blocks are filled only while its sender waits for them."""
+        transfer = KVTransfer(1, "peer", sources, targets, (1,) * len(targets))
+        self._messager.send_filled(transfer, self.scramble)
+
     def written(self, layers):
         for layer in layers:
             self._hook.written(layer)

@@ -82,6 +82,16 @@ def test_scattered_blocks_arrive_and_no_other_byte_changes(connect, writer, owne
     assert all(map(np.array_equal, owner.regions(), expected))
 
 
+def test_blocks_that_wait_for_no_step_are_sent_once_they_are_filled(connect, writer, owner):
+    connect(*POOLS["extra-layer"])
+    before = writer.regions()
+    writer.send_after_scramble(SOURCES, TARGETS)
+    assert writer.outcome().error is None
+    for old, source, target in zip(before, writer.regions(), owner.regions(), strict=True):
+        assert not np.array_equal(old, source)
+        assert np.array_equal(target[TARGETS, :], source[SOURCES, :])
+
+
 @pytest.mark.parametrize("group_sizes", [(3, 1, 2), (4, 0, 2)], ids=str)
 def test_each_group_sends_its_own_blocks_between_ranks_of_unequal_sizes(
     connect, writer, owner, group_sizes

@@ -11,7 +11,7 @@ from baton.core.kv_transfer import KVTransfer, PoolHandle, TransferEvent
 from baton.distributed.sockets import RankConnection
 from baton.engine.step import Step
 from baton.kv_cache.tiers.base import Swap
-from baton.node.events import AllowWrites, CloseChannel, ForbidWrites, SendBlocks, SwapDone
+from baton.node.events import AllowWrites, CloseChannel, ForbidWrites, SwapDone
 from baton.worker.tasks import WorkerReply, WorkerRequest
 
 
@@ -28,6 +28,14 @@ class SendStepBlocks:
     """Gives a rank's messager the transfers of the next step that has a layer hook."""
 
     transfers: tuple[KVTransfer, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class SendFilledBlocks:
+    """Gives a rank's messager a transfer of blocks that earlier steps have filled."""
+
+    transfer: KVTransfer
+    finished_steps: int  # on rank 0. The transfer must not start before those have run
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,7 +60,13 @@ class Barrier:
 
 
 MessagerCommand = (
-    AllowWrites | ForbidWrites | OpenPeerPool | CloseChannel | SendStepBlocks | SendBlocks | Barrier
+    AllowWrites
+    | ForbidWrites
+    | OpenPeerPool
+    | CloseChannel
+    | SendStepBlocks
+    | SendFilledBlocks
+    | Barrier
 )
 RunnerCommand = ExecuteStep | Swap | UseStore | WorkerRequest
 WorkerMessage = (

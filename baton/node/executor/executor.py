@@ -14,11 +14,12 @@ from baton.core.request import SamplingParams
 from baton.core.weight_updates import BeginUpdate, LoadWeights, TaskResult
 from baton.engine.step import LaunchedStep, LayerHook, NewSequence, Step
 from baton.kv_cache.tiers.base import Swap
-from baton.node.events import AllowWrites, CloseChannel, ForbidWrites, SendBlocks, SwapDone
+from baton.node.events import AllowWrites, CloseChannel, ForbidWrites, SwapDone
 from baton.node.executor.channel import (
     Barrier,
     ExecuteStep,
     OpenPeerPool,
+    SendFilledBlocks,
     SendStepBlocks,
     UseStore,
     WorkerChannel,
@@ -39,6 +40,7 @@ class RemoteWorker:
 
     def __init__(self, channel: WorkerChannel) -> None:
         self.send = channel.send
+        self.finished_steps = 0  # on rank 0, which the rank may lag behind
         self.replies: SimpleQueue[WorkerReply] = SimpleQueue()  # the first says that it has started
         self.finished_swaps: SimpleQueue[SwapDone] = SimpleQueue()
         self.barriers: SimpleQueue[Barrier] = SimpleQueue()
@@ -61,11 +63,11 @@ class RemoteWorker:
         self.send(SendStepBlocks(tuple(transfers)))
 
     def send_filled(self, transfer: KVTransfer) -> None:
-        self.send(SendBlocks(transfer))
+        self.send(SendFilledBlocks(transfer, self.finished_steps))
 
-    def use_store(self, command: UseStore, on_event: OnStoreEvent) -> None:
+    def use_store(self, command: StoreCommand, on_event: OnStoreEvent) -> None:
         self._on_store_event = on_event
-        self.send(command)
+        self.send(UseStore(command, self.finished_steps))
 
     def _receive(self, channel: WorkerChannel) -> None:
         while True:
@@ -116,6 +118,11 @@ class Executor:
                 remote.send(command)
         return self.worker.runner.launch(step, hook)
 
+    def note_step_done(self) -> None:
+        """Makes each rank's later copies of blocks wait for the step that rank 0 has finished."""
+        for remote in self._remote_workers:
+            remote.finished_steps += 1
+
     def swap(self, swap: Swap) -> Callable[[], None]:
         """Starts a swap on every rank. Returns a function that waits for all of them."""
         for remote in self._remote_workers:
@@ -129,10 +136,10 @@ class Executor:
 
         return wait
 
-    def use_store(self, command: StoreCommand, finished_steps: int, on_event: OnStoreEvent) -> None:
+    def use_store(self, command: StoreCommand, on_event: OnStoreEvent) -> None:
         """Starts a command for the KV store on every rank. Each reports to `on_event`."""
         for remote in self._remote_workers:
-            remote.use_store(UseStore(command, finished_steps), on_event)
+            remote.use_store(command, on_event)
         assert self.worker.store
         self.worker.store.start(command, on_event)
 

@@ -2,25 +2,27 @@
 
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from queue import SimpleQueue
 from threading import Thread
 from typing import NoReturn
 
 from baton.core.kv_store import StoreCommand, StoreOp
-from baton.engine.scheduler import MAX_STEPS_IN_FLIGHT
 from baton.engine.step import LayerHook
 from baton.kernels.events import DeviceEvent, record_event
 from baton.kv_cache.tiers.base import Swap
-from baton.node.events import AllowWrites, CloseChannel, ForbidWrites, SendBlocks, SwapDone
+from baton.node.events import AllowWrites, CloseChannel, ForbidWrites, SwapDone
 from baton.node.executor.channel import (
     Barrier,
     ExecuteStep,
     OpenPeerPool,
     RunnerCommand,
+    SendFilledBlocks,
     SendStepBlocks,
     UseStore,
     WorkerChannel,
 )
+from baton.node.executor.step_ends import StepEnds
 from baton.worker.tasks import WorkerReply, WorkerRequest
 from baton.worker.worker import Worker
 
@@ -38,8 +40,7 @@ class WorkerLoop:
         self._commands: SimpleQueue[RunnerCommand] = SimpleQueue()
         self._swaps: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._tasks: SimpleQueue[WorkerRequest] = SimpleQueue()
-        self._launched_steps = 0
-        self._step_ends: dict[int, DeviceEvent] = {}  # of the last steps, counted from 1
+        self._step_ends = StepEnds()
         # Receive before building, to notice if rank 0 dies meanwhile: NCCL would not report it.
         # No command arrives before `run` has sent the first reply.
         Thread(target=self._receive, daemon=True).start()
@@ -54,9 +55,9 @@ class WorkerLoop:
             match command := self._commands.get():
                 case ExecuteStep(step, has_hook):
                     self._worker.runner.launch(step, self._hooks.popleft() if has_hook else None)
-                    self._note_launch()
+                    self._step_ends.add(record_event(self._worker.device))
                 case UseStore(store_command, finished_steps):
-                    self._use_store(store_command, self._step_ends.get(finished_steps))
+                    self._use_store(store_command, self._step_ends.event_after(finished_steps))
                 case Swap():
                     self._swaps.put(self._worker.runner.swap(command))
                 case _:  # a task waits here for the last step, which rank 0 may finish sooner
@@ -75,8 +76,9 @@ class WorkerLoop:
                     self._worker.messager.close(peer)
                 case SendStepBlocks(transfers):
                     self._hooks.append(self._worker.messager.send_blocks(transfers))
-                case SendBlocks(transfer):
-                    self._worker.messager.send_filled(transfer)
+                case SendFilledBlocks(transfer, finished_steps):
+                    wait = partial(self._step_ends.wait, finished_steps)
+                    self._worker.messager.send_filled(transfer, wait)
                 case UseStore(StoreCommand(op=StoreOp.FIND | StoreOp.TOUCH) as look_up):
                     self._use_store(look_up)
                 case Barrier():
@@ -84,13 +86,6 @@ class WorkerLoop:
                 case _:
                     assert isinstance(command, RunnerCommand)
                     self._commands.put(command)
-
-    def _note_launch(self) -> None:
-        """Rank 0 may finish a step before this rank has written a drafter's KV for it."""
-        self._launched_steps += 1
-        if store := self._worker.store:
-            self._step_ends[self._launched_steps] = record_event(store.device)
-            self._step_ends.pop(self._launched_steps - MAX_STEPS_IN_FLIGHT - 1, None)
 
     def _use_store(self, command: StoreCommand, after: DeviceEvent | None = None) -> None:
         assert self._worker.store

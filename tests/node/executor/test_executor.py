@@ -1,17 +1,19 @@
 """Rank 0 and another rank, each with a stub worker, over a real channel."""
 
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from queue import SimpleQueue
 from types import SimpleNamespace
 
 import pytest
+import torch
 import zmq
 
 from baton.core.addresses import Endpoint
 from baton.core.desired_state import INITIAL_WEIGHTS_ID, DesiredState, WorkerState
 from baton.core.errors import BatonError
-from baton.core.kv_transfer import PoolHandle
+from baton.core.kv_transfer import KVTransfer, PoolHandle
 from baton.core.packed_ids import pack
 from baton.core.request import Request, SamplingParams
 from baton.distributed.sockets import RankConnection, SocketFactory
@@ -28,7 +30,7 @@ ASLEEP = WorkerState(INITIAL_WEIGHTS_ID, True, None)
 class StubWorker:
     """Starts asleep, and records the steps that it is given."""
 
-    store = None
+    store, device = None, torch.device("cpu")
 
     def __init__(self, can_wake=True):
         self.can_wake, self.state, self.steps = can_wake, ASLEEP, SimpleQueue()
@@ -90,6 +92,25 @@ def test_other_ranks_get_a_request_without_its_sampling_state(prompt_logprobs, s
     assert own.request == request
     sent_params = SamplingParams(1, prompt_logprobs=prompt_logprobs)
     assert remote == NewSequence(4, Request(pack(sent_ids), 3, sent_params, cache_salt="tenant"))
+
+
+def test_a_rank_that_lags_serves_a_read_only_after_the_steps_that_rank_0_has_finished():
+    workers, may_finish, waits = [StubWorker(), StubWorker()], threading.Semaphore(0), SimpleQueue()
+    workers[0].messager = None
+    workers[1].runner.launch = lambda step, hook: may_finish.acquire()
+    workers[1].messager = SimpleNamespace(send_filled=lambda transfer, wait: waits.put(wait))
+    executor = start(workers)
+    for _ in range(2):
+        executor.launch(Step((), ()), None)
+    executor.note_step_done()
+    executor.messagers[1].send_filled(KVTransfer(0, "peer", (1,), (2,), (3,)))
+    filled = ThreadPoolExecutor().submit(waits.get(timeout=60))
+    try:
+        with pytest.raises(TimeoutError):
+            filled.result(timeout=0.05)
+    finally:
+        may_finish.release()
+    filled.result(timeout=60)  # though the second step has not finished
 
 
 def test_a_field_that_is_added_to_requests_is_sent_to_other_ranks():
