@@ -154,10 +154,12 @@ def _find_busy_node(server, before, role, stopped):
 def test_a_node_over_its_quarantine_limit_starts_again_with_new_memory(
     tiny_model, tiny_reference, tmp_path
 ):
-    with FaultyServer(tiny_model, "", tmp_path, QUARANTINE_S="2") as server:
+    with FaultyServer(tiny_model, "", tmp_path, QUARANTINE_S="2", FROZEN_S="3600") as server:
         first = server.nodes()["decode-0"]["incarnation"]
         rank = server.freeze_writer_and_disconnect(PROMPT * 3)
         eventually(lambda: server.nodes().get("decode-0", {}).get("incarnation", first) != first)
+        # Until the router has dropped the frozen node, it may do so just after the node resumes.
+        eventually(lambda: list(server.nodes()) == ["decode-0"])
         rank.resume()
         eventually(lambda: len(server.nodes()) == 2)
         answer = server.complete(PROMPT * 4)
