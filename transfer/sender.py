@@ -169,7 +169,6 @@ class Sender:
                 if self._fall_back(error):
                     continue
                 raise TransferError(str(error)) from error  # a late probe can corrupt no KV
-            log.info("sending KV to a peer over %s", name)
             self._on_event(ChannelOpened(self._peer, name))
             return self._channel
 

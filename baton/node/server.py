@@ -146,6 +146,8 @@ class NodeServer:
         try:
             async with streams.dial(address, self._credentials, outbox, incarnation) as stream:
                 await self._relay(incarnation, stream)
+        except streams.StreamEndedError:  # or every node would warn of each one that leaves
+            return
         except streams.StreamClosedError as error:
             if self._last_dial_error != (address, str(error)):  # it may dial every second
                 log.warning("lost the node at %s: %s", address, error)

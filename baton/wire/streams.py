@@ -58,6 +58,10 @@ class StreamClosedError(Exception):
     """A stream has ended, or could not be opened. The peer may still be running."""
 
 
+class StreamEndedError(StreamClosedError):
+    """The peer has closed a stream on purpose, as a node does when it stops."""
+
+
 class Stream:
     """The receiving half of an open stream. To send, put envelopes in the stream's outbox."""
 
@@ -70,7 +74,7 @@ class Stream:
         except grpc.aio.AioRpcError as error:
             raise StreamClosedError(error.details()) from error
         if not isinstance(data, bytes):
-            raise StreamClosedError("the peer closed the stream")
+            raise StreamEndedError("the peer closed the stream")
         return data
 
 

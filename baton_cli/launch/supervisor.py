@@ -11,7 +11,7 @@ from pathlib import Path
 
 from baton.core.errors import BatonError
 from baton.core.liveness import FRONT_SILENCE_S, FRONT_STARTUP_S
-from baton.core.node import NodeRole, ProcessId
+from baton.core.node import ProcessId
 from baton.node.spec import NodeSpec
 from baton.node.waiting import until_first
 from baton.telemetry.processes import kill, wait_for_exit
@@ -63,13 +63,11 @@ class Supervisor:
         return True
 
     async def stop(self) -> None:
-        """Stops each process before those that it calls, or it would log them as lost."""
+        """Stops the router before the nodes, or it would log them as lost."""
         await self._router.stop()
-        for roles in ((NodeRole.DECODE, NodeRole.MIXED), (NodeRole.PREFILL,)):
-            tasks = [task for node, task in self._node_tasks.items() if node.role in roles]
-            for task in tasks:
-                task.cancel()
-            await asyncio.gather(*tasks, return_exceptions=True)
+        for task in self._node_tasks.values():
+            task.cancel()
+        await asyncio.gather(*self._node_tasks.values(), return_exceptions=True)
 
     async def _next_router_message(self) -> int:
         """Returns the router's next message. Raises if the router or a node's task fails first."""

@@ -9,9 +9,13 @@ from dataclasses import replace
 import pytest
 import trustme
 
+from baton.core.addresses import Endpoint
 from baton.core.errors import BatonError
 from baton.core.messages import Subscribe
 from baton.core.settings import TlsSettings
+from baton.node.health import HealthState
+from baton.node.link import Frame, FrameKind, RankLink
+from baton.node.server import NodeServer
 from baton.wire import codec, streams
 from baton.wire.credentials import Credentials, Tls
 from tests.support.server import BATON, Server, environment, tokens
@@ -118,6 +122,28 @@ def test_bytes_that_are_not_grpc_close_only_their_connection(server):
         while connection.recv(1024):
             pass
     assert_undisturbed(server)
+
+
+@pytest.mark.parametrize(("incarnation", "warns"), [("peer", False), ("earlier", True)])
+def test_a_node_warns_of_a_peer_that_it_cannot_reach_and_not_of_one_that_leaves(
+    tmp_path, caplog, incarnation, warns
+):
+    async def leave(stream, outbox):
+        return
+
+    async def dial():
+        credentials = Credentials("token", None)
+        peer, port = streams.listen("127.0.0.1:0", credentials, "peer", leave)
+        front = NodeServer(tmp_path, Endpoint(), credentials, "own", HealthState(), None)
+        rank = RankLink(tmp_path)
+        await asyncio.gather(peer.start(), front.start())
+        rank.send(Frame(FrameKind.DIAL, incarnation, f"127.0.0.1:{port}".encode()))
+        frames = await asyncio.to_thread(next, rank.receive())
+        await asyncio.gather(peer.stop(0), front.stop())
+        return frames
+
+    assert asyncio.run(dial()) == [Frame(FrameKind.CLOSE, incarnation)]
+    assert ("lost the node" in caplog.text) == warns
 
 
 def test_certificates_that_peers_would_refuse_are_explained_at_the_start(tls, tmp_path):

@@ -1,5 +1,6 @@
 """Sends a node's KV from all of its ranks, to a peer that may have another number of ranks."""
 
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import count
@@ -19,6 +20,8 @@ from baton.core.pool_spec import PoolSpec
 from baton.core.settings import TransferProtocol
 from baton.engine.step import LayerHook
 from transfer.sender import OnEvent
+
+log = logging.getLogger(__name__)
 
 _BEST_FIRST: list[str] = list(TransferProtocol)
 
@@ -94,6 +97,7 @@ class ShardedKVSender:
         self._by_peer: dict[str, list[_RankChannel]] = {}
         self._by_name: dict[str, _RankChannel] = {}
         self._pending: dict[int, _PendingTransfer] = {}
+        self._logged_transports: set[str] = set()
 
     def allow(self, grant: int, blocks: Sequence[int]) -> None:
         for messager in self._messagers():
@@ -139,6 +143,9 @@ class ShardedKVSender:
         match event:
             case ChannelOpened(name, transport) if channel := self._by_name.get(name):
                 channel.transport = transport
+                if transport not in self._logged_transports:  # there may be hundreds of peers
+                    self._logged_transports.add(transport)
+                    log.info("reaching peers' pools over %s", transport)
                 in_use = [each.transport for each in self._by_peer[channel.peer]]
                 if all(in_use):  # the peer assumes that no rank uses a better transport than this
                     yield ChannelOpened(channel.peer, min(in_use, key=_BEST_FIRST.index))

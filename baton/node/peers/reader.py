@@ -33,8 +33,8 @@ class PeerReader(KVSource):
         return not (self._grants.validate_writer(name) or self._grants.has_quarantine(name))
 
     def start(self, load: KVLoad) -> Effects:
-        if error := self._grants.validate_writer(load.source):  # since the load was planned
-            yield LoadDone(load.number, error=error)
+        if self._grants.validate_writer(load.source):
+            yield LoadDone(load.number, error="it has exited, or has other weights by now")
             return
         self._loads[grant_id := self._grants.new_id()] = load
         yield from self._grants.issue_read(grant_id, load.source, load.wanted, load.blocks)

@@ -103,13 +103,14 @@ def test_sigterm_finishes_streams_and_refuses_new_requests_and_keeps_no_connecti
 
 
 @pytest.mark.gpu
-def test_on_one_gpu_a_new_decode_node_gets_the_memory_of_the_old(tiny_model):
+@pytest.mark.parametrize("name", ["decode-0", "prefill-0"])
+def test_on_one_gpu_a_new_node_gets_the_memory_of_the_old(tiny_model, name):
     flags = "--prefill 1 --decode 1 --device cuda --cache-transfer-protocol ipc"
     with Server(tiny_model, flags) as server:
-        expected, old = tokens(server.complete([1] * 50)), server.nodes()["decode-0"]
+        expected, old = tokens(server.complete([1] * 50)), server.nodes()[name]
         os.kill(old["pids"][1], signal.SIGKILL)
-        eventually(lambda: server.nodes().get("decode-0", old)["pids"] != old["pids"], 300)
+        eventually(lambda: server.nodes().get(name, old)["pids"] != old["pids"], 300)
         answer = server.complete([1] * 50)
         assert (tokens(answer), server.attempts(answer)[-1]["transport"]) == (expected, "ipc")
-        assert server.nodes()["decode-0"]["blocks"]["total"] > 0.99 * old["blocks"]["total"]
+        assert server.nodes()[name]["blocks"]["total"] > 0.99 * old["blocks"]["total"]
         assert server.log.count("starting it again") == 1

@@ -75,6 +75,14 @@ def test_a_peer_is_open_once_every_rank_reaches_it(sender, channels):
     ]
 
 
+def test_each_transport_is_logged_once_however_many_peers_use_it(sender, channels, caplog):
+    caplog.set_level("INFO")
+    sender.open("other", [SimpleNamespace(spec=spec) for spec in shards(1, 2)])
+    for channel, transport in zip(channels, ["shm", "shm", "tcp", "shm"], strict=True):
+        list(sender.merge_event(ChannelOpened(channel, transport)))
+    assert [message.split()[-1] for message in caplog.messages] == ["shm", "tcp"]
+
+
 def test_a_transfer_has_landed_when_its_last_rank_reports(sender):
     assert list(sender.merge_event(TransferDone(7, "shm", (LayerTiming(1, 4),)))) == []
     [whole] = sender.merge_event(TransferDone(7, "tcp", (LayerTiming(2, 3),)))
