@@ -9,9 +9,10 @@ import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from threading import Lock
 from typing import NamedTuple
 
-from filelock import FileLock, Timeout
+from filelock import AcquireReturnProxy, FileLock, Timeout
 
 from baton.core.kv_store import FORMAT_NAME
 from baton.core.units import ceil_div
@@ -50,6 +51,7 @@ class FolderBackend(StoreBackend):
         self._root = os.path.join(folder, FORMAT_NAME)
         self._folder = os.path.join(self._root, model)
         self._limit_bytes = limit_bytes
+        self._thread_lock = Lock()  # so that its own threads do not poll for the file lock
 
     def connect(self) -> None:
         with suppress(*_ABSENT):
@@ -98,17 +100,19 @@ class FolderBackend(StoreBackend):
         if not os.path.isdir(folder):  # at the first write, or after the folder has vanished
             make_root(os.path.dirname(self._root))
             _make_private(self._folder, folder)
-        lock = FileLock(os.path.join(self._root, "lock"), mode=0o600)
-        try:
-            acquired = lock.acquire(_LOCK_TIMEOUT_S, _LOCK_RETRY_S)
-        except Timeout:
-            raise OSError(f"another node has held its lock for {_LOCK_TIMEOUT_S:g} s") from None
-        with acquired:
+        with self._thread_lock, self._lock_folder():
             self._make_room(sum(map(_on_disk, sizes_bytes)))
             for size_bytes in sizes_bytes:
                 paths.append(os.path.join(folder, f"{secrets.token_hex(16)}.tmp"))
                 with open(paths[-1], "xb", buffering=0, opener=_open_private) as file:
                     file.truncate(size_bytes)
+
+    def _lock_folder(self) -> AcquireReturnProxy:
+        lock = FileLock(os.path.join(self._root, "lock"), mode=0o600)
+        try:
+            return lock.acquire(_LOCK_TIMEOUT_S, _LOCK_RETRY_S)
+        except Timeout:
+            raise OSError(f"another node has held its lock for {_LOCK_TIMEOUT_S:g} s") from None
 
     def _make_room(self, needed_bytes: int) -> None:
         """Adds to the record of the bytes in use, after evicting if it has to. Needs the lock."""
@@ -228,7 +232,7 @@ def _subfolders(folder: str, pattern: re.Pattern[str]) -> list[str]:
 
 
 def _files(model_folder: str) -> Iterator[_File]:
-    """Lists a model's files. The temporary ones come first, so that a rename cannot hide one."""
+    """Lists a model's files. The temporary folder sorts first, so a rename cannot hide one."""
     for folder in sorted(_subfolders(model_folder, _SUBFOLDER_NAME), reverse=True):
         yield from _files_in(folder)
 

@@ -86,12 +86,11 @@ def _checkpoint(node: NodeSpec, digest: Callable[[], str]) -> Checkpoint:
     return Checkpoint(node.weights_digest or digest(), checkpoint_settings(node.config))
 
 
-def _name_in_store(node: NodeSpec, digest: Callable[[], str]) -> str:
-    """Returns the name of the node's entries. Random weights depend on what has drawn them."""
-    checkpoint = _checkpoint(node, digest)
-    if node.load_format is LoadFormat.DUMMY:
-        device = torch.cuda.get_device_name() if node.engine.device is Device.CUDA else "cpu"
-        drawn = f"{RANDOM_WEIGHTS} by torch {torch.__version__} on {device}"
+def name_in_store(checkpoint: Checkpoint, device: Device) -> str:
+    """Returns the name of a node's entries. Random weights depend on what has drawn them."""
+    if checkpoint.weights_digest == RANDOM_WEIGHTS:
+        kind = torch.cuda.get_device_name() if device is Device.CUDA else "cpu"
+        drawn = f"{RANDOM_WEIGHTS} by torch {torch.__version__} on {kind}"
         checkpoint = replace(checkpoint, weights_digest=drawn)
     return checkpoint.id(WeightsInfo())
 
@@ -177,7 +176,9 @@ def _load_worker(node: NodeSpec, group: TensorParallelGroup, digest: Callable[[]
     )
     worker = build_worker(config, group, digest)
     if node.engine.kv_store:
-        worker.open_store(node.engine.kv_store, _name_in_store(node, digest))
+        worker.open_store(
+            node.engine.kv_store, name_in_store(_checkpoint(node, digest), node.engine.device)
+        )
     if node.weights_digest not in (None, digest()):
         log.warning(
             "the weights in %s have changed since %s first started; it takes no work until it has "
