@@ -8,11 +8,11 @@ import struct
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from threading import Lock
 from typing import NamedTuple
 
-from filelock import AcquireReturnProxy, FileLock, Timeout
+from filelock import FileLock, Timeout
 
 from baton.core.kv_store import FORMAT_NAME
 from baton.core.units import ceil_div
@@ -107,7 +107,7 @@ class FolderBackend(StoreBackend):
                 with open(paths[-1], "xb", buffering=0, opener=_open_private) as file:
                     file.truncate(size_bytes)
 
-    def _lock_folder(self) -> AcquireReturnProxy:
+    def _lock_folder(self) -> AbstractContextManager[object]:
         lock = FileLock(os.path.join(self._root, "lock"), mode=0o600)
         try:
             return lock.acquire(_LOCK_TIMEOUT_S, _LOCK_RETRY_S)
