@@ -94,7 +94,8 @@ class NodeView:
     @property
     def backlog(self) -> int:
         """Prompt tokens left to compute. The node's own count includes other routers' prompts."""
-        return max(self.backlog_tokens, self.status.backlog_tokens)
+        loading = self.status.store.loading_tokens if self.status.store else 0
+        return max(max(self.backlog_tokens, self.status.backlog_tokens) - loading, 0)
 
     @property
     def can_start_soon(self) -> bool:

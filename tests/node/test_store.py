@@ -264,3 +264,12 @@ def test_the_router_hears_of_the_tokens_that_a_node_is_reading():
     cluster.hung.clear()
     cluster.settle()
     assert view.status.store.loading_tokens == 0
+
+
+def test_a_hung_read_of_a_long_prompt_keeps_no_new_request_from_its_node():
+    cluster = start(filled(60))
+    cluster.submit(request(60, 2))
+    cluster.settle(until=has_call(cluster, StoreOp.READ))
+    cluster.hung.add(NODE)
+    cluster.settle()
+    run(cluster, request([9, 9], 4))
