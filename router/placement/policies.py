@@ -12,7 +12,7 @@ from router.placement.nodes import Column, NodeColumns
 MISSING_TOKEN_WEIGHT = 4
 # Nodes that evict blocks of one age act as one LRU cache. So a token that evicts another counts as
 # 1 on the node with the oldest blocks, and as up to this much more on a node with newer ones.
-# A larger weight gains no hits, and makes the loads of nodes unequal, so that steps take longer.
+# A larger weight makes the nodes' loads unequal, and so their steps longer, for few hits or none.
 EARLY_EVICTION_WEIGHT = 4
 # A token counts this much more if it evicts another only to become a second copy, or if a prefill
 # node computes it while another node does.
