@@ -168,13 +168,15 @@ class PrefillRole(Role):
             yield from self._stop(job, "the stream to the decode node closed")
 
     def _on_tick(self, _: Tick) -> Effects:
-        """Declines the grants that wait for a quarantine, since they hold up all behind them.
+        """Declines the first grants if they wait for a quarantine, and so hold up the rest.
 
         That is left until a tick, since most quarantines end within a round trip.
         """
-        for job in list(self._queued.values()):
-            if self._scheduler.is_blocked_by_quarantine(job.sequence):
-                yield from self._stop(job, QUARANTINE_REASON)
+        while self._queued:
+            job = next(iter(self._queued.values()))
+            if not self._scheduler.is_blocked_by_quarantine(job.sequence):
+                return
+            yield from self._stop(job, QUARANTINE_REASON)
 
     def _stop(self, job: PrefillJob, reason: str, cause: FailureCause | None = None) -> Effects:
         """Ends a grant without a commit. If it was stopped before, the first reason stands."""
